@@ -1,0 +1,46 @@
+"""oneDNN's programming model in Python: quantised, fused matmuls and reorders."""
+
+from onedpy.errors import BackendError, Error, InvalidArgument, Unimplemented
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dtypes import DataType
+from onedpy.memory.layout import RUNTIME
+from onedpy.memory.memory import Memory
+from onedpy.primitives.attr import Attr, Scales, ZeroPoints
+from onedpy.primitives.descriptor import PrimitiveDesc
+from onedpy.primitives.matmul import grouped_matmul_pd, matmul_pd
+from onedpy.primitives.post_ops import Binary, Eltwise, PRelu, Select, Sum
+from onedpy.primitives.primitive import Primitive
+from onedpy.primitives.reorder import reorder_pd
+from onedpy.runtime.engine import Engine, engines
+from onedpy.runtime.stream import Event, InteropHandle, Stream
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "RUNTIME",
+    "Attr",
+    "BackendError",
+    "Binary",
+    "DataType",
+    "Eltwise",
+    "Engine",
+    "Error",
+    "Event",
+    "InteropHandle",
+    "InvalidArgument",
+    "Memory",
+    "MemoryDesc",
+    "PRelu",
+    "Primitive",
+    "PrimitiveDesc",
+    "Scales",
+    "Select",
+    "Stream",
+    "Sum",
+    "Unimplemented",
+    "ZeroPoints",
+    "engines",
+    "grouped_matmul_pd",
+    "matmul_pd",
+    "reorder_pd",
+]

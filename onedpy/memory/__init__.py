@@ -1,0 +1,1 @@
+"""Data types, layouts, descriptors and the buffers that they describe."""

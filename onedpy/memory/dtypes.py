@@ -1,0 +1,137 @@
+"""Data types, and conversion between them on the host."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from onedpy.errors import InvalidArgument
+
+Array: TypeAlias = npt.NDArray[Any]
+
+
+class DataType(StrEnum):
+    """An element type. It is equal to its name."""
+
+    f64 = "f64"
+    f32 = "f32"
+    f16 = "f16"
+    bf16 = "bf16"
+    f8_e4m3 = "f8_e4m3"
+    f8_e5m2 = "f8_e5m2"
+    f8_e4m3fnuz = "f8_e4m3fnuz"
+    f8_e5m2fnuz = "f8_e5m2fnuz"
+    f4_e2m1 = "f4_e2m1"
+    e8m0 = "e8m0"
+    s32 = "s32"
+    s8 = "s8"
+    u8 = "u8"
+    s4 = "s4"
+    u4 = "u4"
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    @staticmethod
+    def of(dtype: object) -> DataType:
+        """The type with this name, or that matches a NumPy, ml_dtypes or PyTorch dtype."""
+        if isinstance(dtype, str):
+            found = DataType.__members__.get(dtype)
+        elif isinstance(dtype, np.dtype | type):
+            found = _BY_NUMPY_NAME.get(np.dtype(dtype).name) if np.dtype(dtype).isnative else None
+        else:  # PyTorch's names are NumPy's
+            found = _BY_NUMPY_NAME.get(str(dtype).removeprefix("torch."))
+        if found is None:
+            raise InvalidArgument(f"dtype {dtype!r} is not one of {', '.join(DataType)}")
+        return found
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        """The matching NumPy type. It gives a 4-bit value a whole byte."""
+        return np.dtype(_NUMPY[self])
+
+    @cached_property
+    def is_integer(self) -> bool:
+        return self[0] in "su"
+
+    @cached_property
+    def bits(self) -> int:
+        return int(self._info.bits)
+
+    @cached_property
+    def max(self) -> float:
+        """The largest finite value."""
+        return float(self._info.max)
+
+    @cached_property
+    def min(self) -> float:
+        """The lowest finite value."""
+        return float(self._info.min)
+
+    @cached_property
+    def tiny(self) -> float:
+        """The smallest positive value."""
+        return 1.0 if self.is_integer else float(self._info.smallest_subnormal)
+
+    @cached_property
+    def digits(self) -> int:
+        """The significant bits that a value can have."""
+        return self.bits - (self.min < 0) if self.is_integer else int(self._info.nmant) + 1
+
+    def nbytes(self, count: int) -> int:
+        """The bytes that `count` packed elements take."""
+        return (count * self.bits + 7) // 8
+
+    @property
+    def _info(self) -> Any:
+        return (ml_dtypes.iinfo if self.is_integer else ml_dtypes.finfo)(self.numpy)
+
+
+_NUMPY: dict[str, Any] = {
+    "f64": np.float64,
+    "f32": np.float32,
+    "f16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "f8_e4m3": ml_dtypes.float8_e4m3fn,
+    "f8_e5m2": ml_dtypes.float8_e5m2,
+    "f8_e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
+    "f8_e5m2fnuz": ml_dtypes.float8_e5m2fnuz,
+    "f4_e2m1": ml_dtypes.float4_e2m1fn,
+    "e8m0": ml_dtypes.float8_e8m0fnu,
+    "s32": np.int32,
+    "s8": np.int8,
+    "u8": np.uint8,
+    "s4": ml_dtypes.int4,
+    "u4": ml_dtypes.uint4,
+}
+_BY_NUMPY_NAME = {dtype.numpy.name: dtype for dtype in DataType}
+
+
+def convert(values: Array, dtype: DataType) -> Array:
+    """Round to the nearest value of `dtype`, ties to even. Values of that type keep their bits.
+
+    Integers, f8 and f4 saturate. NaN becomes 0 where the type has none. e8m0 keeps the exponent.
+    """
+    if values.dtype == dtype.numpy:
+        return values
+    with np.errstate(all="ignore"):
+        if dtype.is_integer:
+            # f32 cannot hold the largest s32, and would round a wider value twice.
+            wide = np.float64 if dtype.bits == 32 or values.itemsize > 4 else np.float32
+            whole = np.rint(np.clip(np.nan_to_num(values.astype(wide)), dtype.min, dtype.max))
+            return np.asarray(whole.astype(np.int8) if dtype.bits == 4 else whole, dtype.numpy)
+        if dtype is DataType.f64:
+            return values.astype(np.float64)
+        single = values.astype(np.float32, copy=False)
+        if dtype is DataType.e8m0:
+            return np.asarray(single.view(np.uint32) >> 23).astype(np.uint8).view(dtype.numpy)
+        if dtype.bits == 4:
+            single = np.nan_to_num(single)
+        if dtype.bits <= 8:
+            single = np.clip(single, dtype.min, dtype.max)
+        return np.asarray(single, dtype.numpy)

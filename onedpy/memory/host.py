@@ -1,0 +1,84 @@
+"""Logical values to and from physical bytes, in NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dtypes import Array
+
+
+class _Region:
+    """Bytes at an address, as NumPy takes them. An array made from it keeps `owner` alive."""
+
+    def __init__(self, interface: dict[str, Any], owner: object) -> None:
+        self.__array_interface__ = interface
+        self.owner = owner
+
+
+def array_at(
+    address: int,
+    shape: Sequence[int],
+    strides: Sequence[int] | None = None,
+    *,
+    itemsize: int = 1,
+    writeable: bool = True,
+    owner: object = None,
+) -> Array:
+    """Unsigned integers at `address`, with strides in bytes. Nothing is read until they are."""
+    if 0 in shape:
+        return np.empty(shape, f"u{itemsize}")
+    interface = {
+        "version": 3,
+        "data": (address, not writeable),
+        "typestr": f"<u{itemsize}",
+        "shape": tuple(shape),
+        "strides": strides and tuple(strides),
+    }
+    return np.asarray(_Region(interface, owner))
+
+
+def load(desc: MemoryDesc, raw: Array) -> Array:
+    """The logical values that the bytes `raw` hold: a view of them where the layout allows."""
+    if desc.is_empty:
+        return np.empty(desc.dims, desc.dtype.numpy)
+    elements = _elements(desc, raw)
+    values = _strided(desc, elements) if desc.strides else elements[_offsets(desc, desc.dims)]
+    return values.view(desc.dtype.numpy)
+
+
+def store(desc: MemoryDesc, raw: Array, values: Array) -> None:
+    """Write values of the descriptor's type into `raw`. Padding is zeroed, and gaps are kept."""
+    if desc.is_empty:
+        return
+    elements = _elements(desc, raw)
+    codes = values.view(elements.dtype)
+    if desc.strides:
+        _strided(desc, elements)[...] = codes
+    else:
+        padding = [(0, p - d) for p, d in zip(desc.padded_dims, desc.dims, strict=True)]
+        elements[_offsets(desc, desc.padded_dims)] = np.pad(codes, padding)
+    if desc.dtype.bits == 4:
+        packed = elements[0::2] & 0xF | elements[1::2] << 4
+        np.copyto(raw, packed, where=packed != raw)
+
+
+def _elements(desc: MemoryDesc, raw: Array) -> Array:
+    """One unsigned integer an element. The even one of two 4-bit elements is the low nibble."""
+    if desc.dtype.bits == 4:
+        return np.stack([raw & 0xF, raw >> 4], axis=-1).ravel()
+    return raw.view(f"u{desc.dtype.bits // 8}")
+
+
+def _strided(desc: MemoryDesc, elements: Array) -> Array:
+    strides = [axis.stride * elements.itemsize for axis in desc.axes]
+    return np.lib.stride_tricks.as_strided(elements[desc.offset :], desc.dims, strides)
+
+
+def _offsets(desc: MemoryDesc, extents: Sequence[int]) -> Array:
+    along = (axis.offset(np.arange(n)) for axis, n in zip(desc.axes, extents, strict=True))
+    return reduce(np.add.outer, along, np.asarray(desc.offset))

@@ -1,0 +1,196 @@
+"""Memory: a descriptor, and the bytes on an engine that it describes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, Protocol
+
+import numpy as np
+
+from onedpy.errors import InvalidArgument
+from onedpy.memory import dlpack, host
+from onedpy.memory.buffer import AddressSpace, Buffer
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dtypes import Array, DataType, convert
+
+
+class EngineLike(Protocol):
+    """An Engine, as far as this layer knows it."""
+
+    @property
+    def device(self) -> AddressSpace: ...
+
+
+class Memory:
+    """A tensor on an engine.
+
+    It allocates zeroed bytes, or wraps those of `buffer`, a contiguous array or another Memory on
+    the same engine, and keeps it alive. Reads and writes from the host wait for the work already
+    submitted to the engine's streams, and block.
+    """
+
+    __slots__ = ("__weakref__", "_buffer", "_desc", "_engine", "call_key")
+
+    def __init__(self, desc: MemoryDesc, engine: EngineLike, buffer: Any = None) -> None:
+        if not isinstance(desc, MemoryDesc):
+            raise InvalidArgument(f"desc must be a MemoryDesc, not {desc!r}")
+        space, size = _space(engine), desc.size
+        if buffer is None:
+            buffer = space.allocate(max(size, 1))
+        elif not isinstance(buffer, Buffer):
+            buffer = _raw_bytes(buffer, engine)
+        if buffer.size < size:
+            raise InvalidArgument(f"buffer has {buffer.size} bytes, but {desc} needs {size}")
+        self._desc, self._engine = desc, engine
+        self._buffer: Buffer = buffer
+        self.call_key: Hashable = object()
+        """Lets a primitive recognise arguments that it has checked, without keeping them alive."""
+
+    @classmethod
+    def from_array(cls, array: Any, engine: EngineLike) -> Memory:
+        """Wrap an array, or copy it if it lives elsewhere or holds unpacked 4-bit values."""
+        space = _space(engine)
+        if isinstance(array, Memory):
+            if array.engine is engine:
+                return cls(array.desc, engine, array)
+            return cls(array.desc, engine).write_bytes(array.read_bytes())
+        view = space.view(array)
+        packs = DataType.of(view.dtype).bits == 4
+        if view.device == space.dlpack_device and not packs:
+            return cls.from_view(view, engine)
+        view = dlpack.view(array, on_host=True)
+        if not view.has_plain_strides:
+            view = dlpack.view(view.numpy().copy())
+        desc = view.desc()
+        if packs:
+            desc = desc if view.is_contiguous else MemoryDesc(desc.dims, desc.dtype)
+            return cls(desc, engine).write(view.numpy().reshape(desc.dims))
+        return cls(desc, engine).write_bytes(host.array_at(view.address, [desc.size], owner=view))
+
+    @classmethod
+    def from_view(cls, view: dlpack.View, engine: EngineLike) -> Memory:
+        """Wrap an array that is known to be on the engine."""
+        desc = view.desc()
+        return cls(desc, engine, Buffer(view.address, desc.size, view.owner, view.writeable))
+
+    @property
+    def desc(self) -> MemoryDesc:
+        return self._desc
+
+    @property
+    def engine(self) -> EngineLike:
+        return self._engine
+
+    @property
+    def buffer(self) -> Buffer:
+        return self._buffer
+
+    def write(self, values: Any) -> Memory:
+        """Store a host array of the logical dims, converted as a reorder would."""
+        desc = self._desc
+        values = _host_numbers(values)
+        if values.shape != desc.dims and (values.ndim or set(desc.dims) != {1}):
+            raise InvalidArgument(f"values have shape {values.shape}, expected {desc.dims}")
+        if desc.overlaps_itself:
+            raise InvalidArgument(f"cannot write {desc}: its elements overlap")
+        raw = np.empty(desc.size, np.uint8) if desc.is_dense else self.read_bytes()
+        host.store(desc, raw, convert(values.reshape(desc.dims), desc.dtype))
+        return self.write_bytes(raw)
+
+    def numpy(self) -> Array:
+        """The logical values, as a new row-major array."""
+        return np.require(host.load(self._desc, self.read_bytes()), requirements="CW")
+
+    def write_bytes(self, data: Any) -> Memory:
+        """Store exactly `desc.size` physical bytes from a host array or buffer."""
+        if not self._buffer.writeable:
+            raise InvalidArgument("this Memory wraps a read-only array: give a writeable one")
+        view = dlpack.view(data, on_host=True)
+        if view.nbytes != self._desc.size:
+            raise InvalidArgument(f"data has {view.nbytes} bytes, expected {self._desc.size}")
+        if view.nbytes:
+            shape, strides = (*view.shape, view.itemsize), (*view.strides, 1)
+            raw = host.array_at(view.address, shape, strides, owner=view).ravel()
+            self._engine.device.synchronize()
+            self._engine.device.upload(self._buffer.address, raw)
+        return self
+
+    def read_bytes(self) -> Array:
+        """The `desc.size` physical bytes, as a new uint8 array."""
+        raw = np.empty(self._desc.size, np.uint8)
+        self._engine.device.synchronize()
+        if raw.size:
+            self._engine.device.download(self._buffer.address, raw)
+        return raw
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._engine.device.dlpack_device
+
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        device, buffer = self.__dlpack_device__(), self._buffer
+        wanted = device if dl_device is None else tuple(dl_device)
+        if wanted != device and (wanted != dlpack.HOST or copy is False):
+            raise BufferError(f"this Memory is on DLPack device {device}, not {wanted}")
+        if wanted != device:
+            raw = self.read_bytes()
+            device, buffer = dlpack.HOST, Buffer(raw.ctypes.data, raw.size, raw)
+        elif copy:
+            buffer = Memory(self._desc, self._engine).write_bytes(self.read_bytes()).buffer
+        elif stream != dlpack.NO_SYNCHRONISATION:
+            self._engine.device.synchronize()
+        return dlpack.export(
+            self._desc, buffer.address, device, buffer.writeable, buffer, max_version
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # By value: a copy of the address would outlive the allocation.
+        return _restore, (self._desc, self._engine, self.read_bytes())
+
+    def __repr__(self) -> str:
+        return f"Memory({self._desc}, {self._engine})"
+
+
+def _restore(desc: MemoryDesc, engine: EngineLike, data: Array) -> Memory:
+    return Memory(desc, engine).write_bytes(data)
+
+
+def _space(engine: EngineLike) -> AddressSpace:
+    if not isinstance(getattr(engine, "device", None), AddressSpace):
+        raise InvalidArgument(f"engine must be an Engine, not {engine!r}")
+    return engine.device
+
+
+def _raw_bytes(buffer: Any, engine: EngineLike) -> Buffer:
+    if isinstance(buffer, Memory):
+        if buffer.engine is not engine:
+            raise InvalidArgument(f"buffer is on {buffer.engine}, expected {engine}")
+        return buffer.buffer
+    view = engine.device.view(buffer)
+    if view.device != engine.device.dlpack_device:
+        raise InvalidArgument(f"buffer is not on {engine}: Memory.from_array copies it there")
+    if not view.is_contiguous:
+        raise InvalidArgument(
+            f"buffer must be contiguous, but has shape {view.shape} and strides {view.strides}"
+        )
+    return Buffer(view.address, view.nbytes, view.owner, view.writeable)
+
+
+def _host_numbers(values: Any) -> Array:
+    if hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray):
+        view = dlpack.view(values, on_host=True)
+        if isinstance(view.dtype, DataType):
+            return view.numpy()
+    try:
+        numbers = np.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"values must be an array of real numbers: {error}") from None
+    if not np.can_cast(numbers.dtype, np.float64, "same_kind"):
+        raise InvalidArgument(f"values must be real numbers, not {numbers.dtype}")
+    return numbers

@@ -1,0 +1,49 @@
+"""The registrar that lays out a primitive's temporary memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from onedpy.memory.layout import round_up
+
+ALIGNMENT = 256
+"""Of a scratchpad's start, and so the most that a booking can ask for."""
+
+
+class Booking(NamedTuple):
+    offset: int
+    size: int
+
+
+class Scratchpad:
+    """Named, aligned bookings in one block, which may hold anything when a primitive starts."""
+
+    def __init__(self) -> None:
+        self.bookings: dict[str, Booking] = {}
+        self._prefix = "scratchpad"
+
+    @property
+    def size(self) -> int:
+        return max((offset + size for offset, size in self.bookings.values() if size), default=0)
+
+    def book(self, name: str, size: int, alignment: int = ALIGNMENT) -> str:
+        """Reserve `size` bytes. Returns the key under which steps find their address."""
+        key = f"{self._prefix}/{name}"
+        if key in self.bookings or ALIGNMENT % alignment:
+            raise ValueError(f"{key} is booked twice, or its alignment does not divide {ALIGNMENT}")
+        self.bookings[key] = Booking(round_up(self.size, alignment), size)
+        return key
+
+    def nested(self, name: str) -> Scratchpad:
+        """The registrar of an inner problem: the same block, with names of its own."""
+        inner = Scratchpad()
+        inner.bookings, inner._prefix = self.bookings, f"{self._prefix}/{name}"
+        return inner
+
+    def rewind(self, count: int) -> None:
+        """Cancel all but the first `count` bookings."""
+        while len(self.bookings) > count:
+            self.bookings.popitem()
+
+    def addresses(self, base: int) -> dict[str, int]:
+        return {key: base + booking.offset for key, booking in self.bookings.items()}
