@@ -1,0 +1,1 @@
+"""The CPU engine: compiled microkernels, and the NumPy reference."""

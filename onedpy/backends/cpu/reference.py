@@ -1,0 +1,199 @@
+"""The NumPy reference: every matmul and reorder, written for reading rather than for speed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onedpy.memory import host
+from onedpy.memory.dtypes import Array, convert
+from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives import epilogue, formulas
+from onedpy.primitives.operand import Operand, Quantized
+from onedpy.primitives.plan import Addresses, Plan, Step
+from onedpy.primitives.problem import Arithmetic, Matmul, Problem, Reorder
+from onedpy.runtime.device import Device, Launch
+
+_COMPARE = {
+    ">=": np.greater_equal,
+    ">": np.greater,
+    "<=": np.less_equal,
+    "<": np.less,
+    "==": np.equal,
+    "!=": np.not_equal,
+}
+
+
+class NumpyMath:
+    """The epilogue's maths on arrays of one float type."""
+
+    abs, exp, expm1, log, log1p = np.abs, np.exp, np.expm1, np.log, np.log1p
+    rint, sqrt, tanh, fmin, fmax, pow = np.rint, np.sqrt, np.tanh, np.fmin, np.fmax, np.power
+
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype
+
+    def erf(self, x: Array) -> Array:
+        values = np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size)
+        return values.reshape(x.shape)
+
+    def logistic(self, x: Array) -> Array:
+        return 1 / (1 + np.exp(-x))
+
+    def compare(self, a: Array, operator: str, b: Array) -> Any:
+        return _COMPARE[operator](a, b)
+
+    def where(self, condition: Array, a: Array, b: Array) -> Array:
+        return np.where(condition, a, b).astype(self.dtype, copy=False)
+
+
+class Evaluation:
+    """One execution of a problem."""
+
+    def __init__(self, problem: Problem, addresses: Addresses) -> None:
+        self.problem = problem
+        self.addresses = addresses
+        self.dtype = problem.arithmetic.value
+        self.math: Any = NumpyMath(self.dtype)
+        self.dims = problem.dst.desc.dims
+        self.ends = self._row_ends(problem.offsets) if problem.offsets else None
+
+    def _row_ends(self, offsets: Operand) -> Array:
+        ends = np.maximum.accumulate(np.append(0, self.read(offsets)))
+        return np.asarray(np.minimum(ends, self.dims[-2]))
+
+    def _bytes(self, operand: Operand) -> Array:
+        return host.array_at(self.addresses[operand.name], [operand.desc.size])
+
+    def read(self, operand: Operand) -> Array:
+        return host.load(operand.desc, self._bytes(operand))
+
+    def write(self, operand: Operand, values: Array) -> None:
+        values = np.broadcast_to(convert(values, operand.dtype), operand.dims)
+        if self.ends is not None:
+            values = np.where(self._live(operand), _bits(values), _bits(self.read(operand)))
+        host.store(operand.desc, self._bytes(operand), values)
+
+    def _live(self, operand: Operand) -> Array:
+        """Which of an output's rows begin before the last expert's end."""
+        assert self.ends is not None
+        first_rows = np.arange(operand.dims[-2]) * operand.group(-2)
+        return np.asarray(first_rows < self.ends[-1])[:, None]
+
+    def spread(self, operand: Operand, dims: Sequence[int], dtype: Any) -> Array:
+        """An operand's values, with its groups repeated so that it broadcasts against `dims`."""
+        values = self.read(operand).astype(dtype)
+        for axis, extent in enumerate(dims):
+            if operand.group(axis) > 1 and operand.varies(axis):
+                values = values.take(np.arange(extent) // operand.group(axis), axis)
+        return values
+
+    def dequantize(self, tensor: Quantized, dtype: Any) -> Array:
+        def load(operand: Operand) -> Array:
+            return self.spread(operand, tensor.desc.dims, dtype)
+
+        stages = epilogue.dequantization(tensor)
+        return np.asarray(epilogue.apply(stages, self.math, load(tensor.data), load))
+
+    def load(self, operand: Operand) -> Array:
+        return self.spread(operand, self.dims, self.dtype)
+
+    def finish(self, values: Array) -> None:
+        """Quantise values that have passed the stages, and store them."""
+        dst = self.problem.dst
+        if self.problem.dynamic and dst.scales:
+            amax = self._amax(values, dst.scales)
+            scales = formulas.dynamic_scale(self.math, amax, dst.dtype, dst.scales.dtype)
+            self.write(dst.scales, scales)
+        stages = epilogue.quantization(dst)
+        self.write(dst.data, epilogue.apply(stages, self.math, values, self.load))
+
+    def _amax(self, values: Array, scales: Operand) -> Array:
+        amax = np.fmax(np.abs(np.broadcast_to(values, self.dims)), 0)
+        if self.ends is not None:
+            amax = np.where(self._live(self.problem.dst.data), amax, 0)
+        for axis, extent in enumerate(self.dims):
+            if not scales.varies(axis):
+                amax = amax.max(axis, keepdims=True, initial=0)
+            elif scales.group(axis) > 1:
+                amax = np.maximum.reduceat(amax, np.arange(0, extent, scales.group(axis)), axis)
+        return amax
+
+
+def _bits(values: Array) -> Array:
+    return values.view(f"u{values.itemsize}")
+
+
+def reorder(problem: Reorder, run: Evaluation) -> None:
+    if problem.is_copy:
+        run.write(problem.dst.data, run.read(problem.src.data))
+        return
+    if correction := problem.correction:
+        sums = run.dequantize(problem.src, np.int64)
+        sums = correction.apply(sums, lambda o: run.spread(o, run.dims, np.int64), correction.k)
+        values = sums.astype(run.dtype)
+    else:
+        values = run.dequantize(problem.src, run.dtype)
+    run.finish(epilogue.apply(problem.stages, run.math, values, run.load))
+
+
+def matmul(problem: Matmul, run: Evaluation) -> None:
+    # f64 holds integer sums exactly, and unlike NumPy's integers it has a BLAS.
+    src, weights = (run.dequantize(tensor, np.float64) for tensor in problem.inputs)
+
+    def product(a: Array, b: Array) -> Array:
+        if problem.attr.batch_invariant:  # a BLAS orders its sums by the shape
+            a, b = np.ascontiguousarray(a)[..., None, :], b[..., None, :, :]
+            return np.asarray(a @ b)[..., 0, :]
+        return np.asarray(a @ b)
+
+    load = run.load
+    if run.ends is None:
+        sums = product(src, weights)
+    else:
+        sums, expert = np.zeros(run.dims), np.zeros(problem.m, np.intp)
+        for g, rows in enumerate(map(slice, run.ends, run.ends[1:])):
+            sums[0, rows], expert[rows] = product(src[0, rows], weights[g]), g
+
+        def load(operand: Operand) -> Array:
+            values = run.load(operand)
+            if not operand.varies(0):
+                return values
+            return values[None, expert, 0] if len(values) else sums.astype(run.dtype)
+
+    if problem.arithmetic is Arithmetic.INTEGER:
+        sums = np.clip(sums, -(2.0**62), 2.0**62)
+    run.finish(epilogue.apply(problem.stages, run.math, sums.astype(run.dtype), load))
+
+
+@dataclass(frozen=True)
+class Evaluate(Step):
+    function: Callable[[Any, Evaluation], None]
+    problem: Problem
+
+    def bind(self, addresses: Addresses) -> Launch:
+        def launch(_: object) -> None:
+            with np.errstate(all="ignore"):
+                self.function(self.problem, Evaluation(self.problem, addresses))
+
+        return launch
+
+
+class ReferenceMatmul(Plan[Device, Matmul]):
+    name = "ref"
+    is_generic = True
+
+    def schedule(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
+        return [Evaluate(matmul, problem)]
+
+
+class ReferenceReorder(Plan[Device, Reorder]):
+    name = "ref"
+    is_generic = True
+
+    def schedule(self, problem: Reorder, scratch: Scratchpad) -> Sequence[Step]:
+        return [Evaluate(reorder, problem)]

@@ -1,0 +1,1 @@
+"""Attributes, problems and dispatch: everything about a primitive but its device code."""

@@ -1,0 +1,124 @@
+"""The checks between a user's arguments and a kernel's pointers."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from onedpy.errors import InvalidArgument
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dlpack import View
+from onedpy.memory.dtypes import Array, convert
+from onedpy.memory.host import array_at
+from onedpy.memory.memory import Memory
+from onedpy.primitives.operation import Operation
+from onedpy.runtime.engine import Engine
+
+MAX_OVERLAP_WORK = 100_000
+"""Bounds NumPy's search for a shared byte; beyond it two tensors are taken to overlap."""
+
+
+class Foreign(NamedTuple):
+    """An argument that is not a Memory: an array's view, or a number."""
+
+    value: View | float
+    call_key: Hashable
+
+
+Argument: TypeAlias = Memory | Foreign
+
+
+def adopt(engine: Engine, name: str, value: Any) -> Argument:
+    """Enough about a value to recognise it again, as cheaply as that can be had."""
+    if isinstance(value, Memory):
+        return value
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return Foreign(float(value), repr(value))
+    try:
+        view = engine.device.view(value)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{name}: {error}") from None
+    return Foreign(view, view._replace(owner=None))
+
+
+def as_memory(engine: Engine, name: str, value: Memory | View) -> Memory:
+    if isinstance(value, Memory):
+        if value.engine is not engine:
+            raise InvalidArgument(f"{name} is on {value.engine}, expected {engine}")
+        return value
+    if value.device != engine.device.dlpack_device:
+        raise InvalidArgument(f"{name} is not on {engine}: Memory.from_array copies it there")
+    try:
+        if value.desc().dtype.bits == 4:
+            raise InvalidArgument("4-bit data must come as a Memory: Memory.from_array packs it")
+        return Memory.from_view(value, engine)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{name}: {error}") from None
+
+
+def number_bytes(operation: Operation, name: str, value: float) -> bytes:
+    """A number given as a scale or zero point, in that argument's type."""
+    _, parameter = operation.parameters.get(name, (None, None))
+    if parameter is None or parameter.mask or name in operation.outputs:
+        raise InvalidArgument(
+            f"{name} must be a Memory or an array: only an input scale or zero point of mask 0 "
+            f"can be a number such as {value}"
+        )
+    dtype = parameter.dtype
+    if dtype.is_integer and not (value.is_integer() and dtype.min <= value <= dtype.max):
+        raise InvalidArgument(f"{name} is {value}, which is not a value of {dtype}")
+    return convert(np.array([value]), dtype).tobytes()
+
+
+def check_keys(expected: Mapping[str, object], given: Mapping[str, object]) -> None:
+    missing = [name for name in expected if name not in given]
+    unknown = [name for name in given if name not in expected]
+    if missing or unknown:
+        faults = [
+            f"{what} {names}"
+            for what, names in (("lacks", missing), ("has unknown", unknown))
+            if names
+        ]
+        raise InvalidArgument(f"args {' and '.join(faults)}; expected {list(expected)}")
+
+
+def check_writes(outputs: tuple[str, ...], memories: Mapping[str, Memory]) -> None:
+    """Outputs must be writeable, and apart from every other argument.
+
+    The exception is a post-op's operand that is dst itself, as each element is read first.
+    """
+    for name in outputs:
+        output = memories[name]
+        if not output.buffer.writeable and not output.desc.is_empty:
+            raise InvalidArgument(f"{name} is read-only, but the primitive writes it")
+        for other, memory in memories.items():
+            if other == name or not _overlap(output, memory):
+                continue
+            same = (output.buffer.address, output.desc) == (memory.buffer.address, memory.desc)
+            if not (same and name == "dst" and other.startswith("post_op")):
+                raise InvalidArgument(f"{name} overlaps {other}: give it memory of its own")
+
+
+def _overlap(a: Memory, b: Memory) -> bool:
+    start_a, start_b = a.buffer.address, b.buffer.address
+    if max(start_a, start_b) >= min(start_a + a.desc.size, start_b + b.desc.size):
+        return False
+    try:  # Their ranges meet, but they may interleave, as two blocks of columns do.
+        return np.shares_memory(_bits(a), _bits(b), max_work=MAX_OVERLAP_WORK)  # type: ignore[arg-type]
+    except (np.exceptions.TooHardError, ValueError):
+        return True
+
+
+def _bits(memory: Memory) -> Array:
+    """A stand-in, never read, with one byte for each half byte that the tensor occupies."""
+    desc: MemoryDesc = memory.desc
+    width = desc.dtype.bits // 4
+    factors = desc.factors
+    return array_at(
+        2 * memory.buffer.address + desc.offset * width,
+        [width, *(size for size, _ in factors)],
+        [1, *(stride * width for _, stride in factors)],
+    )

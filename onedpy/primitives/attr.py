@@ -1,0 +1,208 @@
+"""Attributes: quantisation parameters, post-ops and modes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from onedpy.errors import InvalidArgument
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dtypes import DataType
+from onedpy.memory.layout import MAX_RANK, RUNTIME, ceil_div, whole_numbers
+from onedpy.primitives.post_ops import PostOp, checked_mask, integer, one_of
+
+MAX_POST_OPS = 32
+TENSORS = ("src", "weights", "dst")
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, init=False)
+class Parameter:
+    """How scales or zero points are spread over a tensor."""
+
+    mask: int
+    groups: tuple[int, ...] | None
+    dtype: DataType
+    layout: str | None
+
+    def __init__(
+        self,
+        mask: int,
+        axes: Iterable[int] | None,
+        groups: Iterable[int] | None,
+        dtype: object,
+        layout: str | None,
+    ) -> None:
+        mask = checked_mask(mask)
+        if axes is not None:
+            if mask:
+                raise InvalidArgument(f"give mask {mask} or axes {axes!r}, not both")
+            axes = whole_numbers("axes", axes)
+            mask = sum({1 << integer("an axis", axis, 0, MAX_RANK - 1) for axis in axes})
+        if groups is not None:
+            groups = whole_numbers("groups", groups)
+            if len(groups) != 2 or not all(0 < group < 2**31 for group in groups):
+                raise InvalidArgument(f"groups must be two positive sizes below 2**31: {groups}")
+        if not isinstance(layout, str | None):
+            raise InvalidArgument(f"layout must be a tag such as 'ba', not {layout!r}")
+        vars(self).update(mask=mask, groups=groups, dtype=DataType.of(dtype), layout=layout)
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return tuple(d for d in range(MAX_RANK) if self.mask >> d & 1)
+
+    def group_sizes(self, rank: int) -> tuple[int, ...]:
+        """The elements that share a value along each masked dim; 1 along the others."""
+        sizes = ((1,) * rank + (self.groups or (1, 1)))[-rank:]
+        return tuple(size if d in self.axes else 1 for d, size in enumerate(sizes))
+
+    def desc(self, name: str, dims: Sequence[int]) -> MemoryDesc:
+        """The descriptor of the argument `name`, for a tensor of these dims."""
+        if self.mask >> len(dims) or (len(dims) == 1 and self.groups and self.groups[0] > 1):
+            raise InvalidArgument(f"{name}: {self} names a dim that a tensor of {dims} lacks")
+        extents = [
+            1 if d not in self.axes else dim if dim == RUNTIME else ceil_div(dim, group)
+            for d, (dim, group) in enumerate(zip(dims, self.group_sizes(len(dims)), strict=True))
+        ]
+        return MemoryDesc(extents, self.dtype, self.layout)
+
+
+@dataclass(frozen=True, init=False)
+class Scales(Parameter):
+    """Scales that vary along the dims in `mask` or `axes`, in `groups` over the last two dims.
+
+    `dynamic` scales are computed from dst's values, and are an output.
+    """
+
+    dynamic: bool
+
+    def __init__(
+        self,
+        mask: int = 0,
+        *,
+        axes: Iterable[int] | None = None,
+        groups: Iterable[int] | None = None,
+        dtype: object = "f32",
+        layout: str | None = None,
+        dynamic: bool = False,
+    ) -> None:
+        super().__init__(mask, axes, groups, dtype, layout)
+        if self.dtype.is_integer or self.dtype.bits < 8:
+            raise InvalidArgument(f"scales must be floats of 8 bits or more, not {self.dtype}")
+        vars(self).update(dynamic=_flag("dynamic", dynamic))
+
+
+@dataclass(frozen=True, init=False)
+class ZeroPoints(Parameter):
+    """Zero points, spread over a tensor as Scales are."""
+
+    def __init__(
+        self,
+        mask: int = 0,
+        *,
+        axes: Iterable[int] | None = None,
+        groups: Iterable[int] | None = None,
+        dtype: object = "s32",
+        layout: str | None = None,
+    ) -> None:
+        super().__init__(mask, axes, groups, dtype, layout)
+        if not self.dtype.is_integer:
+            raise InvalidArgument(f"zero points must have an integer type, not {self.dtype}")
+
+
+class ByTensor(Mapping[str, T]):
+    """An immutable, hashable map from "src", "weights" or "dst" to a parameter."""
+
+    def __init__(self, what: str, given: Mapping[str, T] | None, kind: type[T]) -> None:
+        if not isinstance(given, Mapping | None):
+            raise InvalidArgument(f"{what} must map tensor names to {kind.__name__}: {given!r}")
+        self._items = {one_of(f"{what} key", key, TENSORS): v for key, v in (given or {}).items()}
+        for key, value in self._items.items():
+            if not isinstance(value, kind):
+                raise InvalidArgument(f"{what}[{key!r}] must be {kind.__name__}, not {value!r}")
+
+    def __getitem__(self, key: str) -> T:
+        return self._items[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._items.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._items)
+
+
+@dataclass(frozen=True, init=False)
+class Attr:
+    """Everything about a primitive but its tensors."""
+
+    scales: Mapping[str, Scales]
+    zero_points: Mapping[str, ZeroPoints]
+    post_ops: tuple[PostOp, ...]
+    fpmath: str
+    """The narrowest arithmetic that f32 inputs may be rounded to."""
+    accumulation: str
+    deterministic: bool
+    batch_invariant: bool
+    """A row's bits depend neither on M nor on other rows."""
+    scratchpad: str
+
+    def __init__(
+        self,
+        scales: Mapping[str, Scales] | None = None,
+        zero_points: Mapping[str, ZeroPoints] | None = None,
+        post_ops: Iterable[PostOp] = (),
+        fpmath: str = "strict",
+        accumulation: str = "strict",
+        deterministic: bool = False,
+        batch_invariant: bool = False,
+        scratchpad: str = "library",
+    ) -> None:
+        vars(self).update(
+            scales=ByTensor("scales", scales, Scales),
+            zero_points=ByTensor("zero_points", zero_points, ZeroPoints),
+            post_ops=_chain(post_ops),
+            fpmath=one_of("fpmath", fpmath, ("strict", "tf32", "bf16", "f16", "any")),
+            accumulation=one_of(
+                "accumulation", accumulation, ("strict", "relaxed", "any", "f32", "f16", "s32")
+            ),
+            deterministic=_flag("deterministic", deterministic),
+            batch_invariant=_flag("batch_invariant", batch_invariant),
+            scratchpad=one_of("scratchpad", scratchpad, ("library", "user")),
+        )
+        for tensor, parameter in self.scales.items():
+            if parameter.dynamic and tensor != "dst":
+                raise InvalidArgument(f"only dst's scales can be dynamic, not those of {tensor}")
+
+    @property
+    def is_relaxed(self) -> bool:
+        """Whether partial sums may be kept in fewer bits than f32."""
+        return self.accumulation in ("relaxed", "any", "f16")
+
+    @property
+    def is_dynamic(self) -> bool:
+        return "dst" in self.scales and self.scales["dst"].dynamic
+
+
+def _flag(what: str, value: Any) -> bool:
+    if value not in (False, True):
+        raise InvalidArgument(f"{what} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def _chain(post_ops: Iterable[PostOp]) -> tuple[PostOp, ...]:
+    chain = tuple(post_ops) if isinstance(post_ops, Iterable) else None
+    if chain is None or not all(isinstance(op, PostOp) for op in chain):
+        raise InvalidArgument(
+            f"post_ops must be a list of Sum, Eltwise, Binary, Select and PRelu, not {post_ops!r}"
+        )
+    if len(chain) > MAX_POST_OPS:
+        raise InvalidArgument(f"post_ops has {len(chain)} entries; the limit is {MAX_POST_OPS}")
+    return chain

@@ -1,0 +1,119 @@
+"""Every formula of the epilogue, written once against a small maths namespace.
+
+NumPy evaluates them, a printer turns them into C, and a kernel may bring a namespace of its own.
+Its values support + - * / and negation, with each other and with Python floats on either side.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+from onedpy.memory.dtypes import DataType
+
+Value: TypeAlias = Any
+COMPARISONS = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<", "eq": "==", "ne": "!="}
+
+
+class Math(Protocol):
+    """Functions of values. Wherever there are several arguments, some may be Python floats."""
+
+    def abs(self, x: Value) -> Value: ...
+    def erf(self, x: Value) -> Value: ...
+    def exp(self, x: Value) -> Value: ...
+    def expm1(self, x: Value) -> Value: ...
+    def log(self, x: Value) -> Value: ...
+    def log1p(self, x: Value) -> Value: ...
+    def logistic(self, x: Value) -> Value: ...
+    def pow(self, x: Value, exponent: float) -> Value: ...
+    def rint(self, x: Value) -> Value: ...
+    def sqrt(self, x: Value) -> Value: ...
+    def tanh(self, x: Value) -> Value: ...
+    def where(self, condition: Value, a: Value, b: Value) -> Value: ...
+
+    def fmin(self, a: Value, b: Value) -> Value:
+        """The smaller value; of a number and NaN, the number."""
+
+    def fmax(self, a: Value, b: Value) -> Value:
+        """The larger value; of a number and NaN, the number."""
+
+    def compare(self, a: Value, operator: str, b: Value) -> Value:
+        """A condition for `where`, by one of the operators in COMPARISONS."""
+
+
+def _clip(m: Math, x: Value, low: float, high: float) -> Value:
+    return m.fmin(m.fmax(x, low), high)
+
+
+def _leaky(m: Math, x: Value, slope: Value) -> Value:
+    return m.where(m.compare(x, ">", 0.0), x, slope * x)
+
+
+def _relu(m: Math, x: Value, alpha: float, _: float) -> Value:
+    # Without a slope, no product: 0 × −∞ would be NaN.
+    return _leaky(m, x, alpha) if alpha else m.where(m.compare(x, "<", 0.0), 0.0, x)
+
+
+def _softplus(m: Math, x: Value) -> Value:
+    return m.fmax(x, 0.0) + m.log1p(m.exp(-m.abs(x)))  # log(1 + eˣ) that cannot overflow
+
+
+def _gelu_tanh(m: Math, x: Value, *_: float) -> Value:
+    # (1 + tanh u) / 2 is logistic(2u), which is cheaper and does not cancel for negative x.
+    c = 2 * math.sqrt(2 / math.pi)
+    return x * m.logistic(x * (x * x * (0.044715 * c) + c))
+
+
+ELTWISE: dict[str, Callable[[Math, Value, float, float], Value]] = {
+    "abs": lambda m, x, a, b: m.abs(x),
+    "clip": _clip,
+    "clip_v2": _clip,
+    "elu": lambda m, x, a, b: m.where(m.compare(x, ">", 0.0), x, a * m.expm1(x)),
+    "exp": lambda m, x, a, b: m.exp(x),
+    "gelu_erf": lambda m, x, a, b: 0.5 * x * (1.0 + m.erf(x * math.sqrt(0.5))),
+    "gelu_tanh": _gelu_tanh,
+    "hardsigmoid": lambda m, x, a, b: _clip(m, a * x + b, 0.0, 1.0),
+    "hardswish": lambda m, x, a, b: x * _clip(m, a * x + b, 0.0, 1.0),
+    "linear": lambda m, x, a, b: a * x + b,
+    "log": lambda m, x, a, b: m.log(x),
+    "logistic": lambda m, x, a, b: m.logistic(x),
+    "mish": lambda m, x, a, b: x * m.tanh(_softplus(m, x)),
+    "pow": lambda m, x, a, b: a * m.pow(x, b),
+    "relu": _relu,
+    "round": lambda m, x, a, b: m.rint(x),
+    "soft_relu": lambda m, x, a, b: _softplus(m, a * x) / a,
+    "sqrt": lambda m, x, a, b: m.sqrt(x),
+    "square": lambda m, x, a, b: x * x,
+    "swish": lambda m, x, a, b: x * m.logistic(x if a == 1 else a * x),
+    "tanh": lambda m, x, a, b: m.tanh(x),
+}
+
+
+def _indicator(operator: str) -> Callable[[Math, Value, Value], Value]:
+    return lambda m, x, y: m.where(m.compare(x, operator, y), 1.0, 0.0)
+
+
+BINARY: dict[str, Callable[[Math, Value, Value], Value]] = {
+    "add": lambda m, x, y: x + y,
+    "sub": lambda m, x, y: x - y,
+    "mul": lambda m, x, y: x * y,
+    "div": lambda m, x, y: x / y,
+    "min": lambda m, x, y: m.fmin(x, y),
+    "max": lambda m, x, y: m.fmax(x, y),
+    "prelu": _leaky,
+    **{name: _indicator(operator) for name, operator in COMPARISONS.items()},
+}
+
+
+def dynamic_scale(m: Math, amax: Value, data: DataType, scale: DataType) -> Value:
+    """A group's scale from its largest magnitude, ready to be converted to the scale's type.
+
+    It is never 0 or infinite, so the data can be divided by it.
+    """
+    if scale is DataType.e8m0:  # whose conversion keeps the exponent
+        return m.fmin(amax, DataType.f32.max) * 2.0 ** -math.floor(math.log2(data.max))
+    ratio = _clip(m, amax / data.max, scale.tiny, scale.max)
+    if scale is DataType.f8_e4m3:
+        return ratio
+    return m.where(m.compare(amax, "==", 0.0), 1.0, ratio)

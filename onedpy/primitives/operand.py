@@ -1,0 +1,65 @@
+"""The tensors of a lowered problem."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dtypes import DataType
+from onedpy.memory.scratchpad import Scratchpad
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor at `addresses[name]`: an argument, or a booking in the scratchpad.
+
+    Against a larger tensor it broadcasts along its dims of 1, and along the others each of its
+    elements serves `group(axis)` neighbours.
+    """
+
+    name: str
+    desc: MemoryDesc
+    groups: tuple[int, ...] = ()
+
+    @staticmethod
+    def book(scratch: Scratchpad, name: str, desc: MemoryDesc) -> Operand:
+        return Operand(scratch.book(name, desc.size), desc)
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        return self.desc.dims
+
+    @property
+    def dtype(self) -> DataType:
+        return self.desc.dtype
+
+    def group(self, axis: int) -> int:
+        return self.groups[axis] if self.groups else 1
+
+    def varies(self, axis: int) -> bool:
+        return self.dims[axis] != 1
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A tensor whose real values are scales × (data − zero_points)."""
+
+    data: Operand
+    scales: Operand | None = None
+    zero_points: Operand | None = None
+
+    @property
+    def desc(self) -> MemoryDesc:
+        return self.data.desc
+
+    @property
+    def dtype(self) -> DataType:
+        return self.data.dtype
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return tuple(o for o in (self.data, self.scales, self.zero_points) if o)
+
+    @property
+    def is_bare(self) -> bool:
+        return not (self.scales or self.zero_points)

@@ -1,0 +1,151 @@
+"""Lowered problems: what implementations see, and how they hand work to one another."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import ClassVar
+
+from onedpy.memory.dtypes import DataType
+from onedpy.primitives import epilogue
+from onedpy.primitives.attr import Attr
+from onedpy.primitives.epilogue import Correction, Stage
+from onedpy.primitives.operand import Operand, Quantized
+
+
+class Arithmetic(Enum):
+    """The type that the epilogue computes in."""
+
+    INTEGER = "int64"
+    """Integers all the way, with nothing to apply but zero points: exact, then saturated."""
+    SINGLE = "float32"
+    DOUBLE = "float64"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """Values pass through `stages`, are quantised for `dst`, and converted once.
+
+    Every operand has dst's rank. An operand of a stage may be dst itself, element for element.
+    """
+
+    kind: ClassVar[str]
+
+    src: Quantized
+    dst: Quantized
+    stages: tuple[Stage, ...] = ()
+    dynamic: bool = False
+    """Whether `dst.scales` are to be computed from the values, and stored."""
+    offsets: Operand | None = None
+    """For experts: cumulative row ends, 1-D s32, to be clamped to be rising and within the rows.
+
+    Rows from the last end on stay as they are, in dst and in its dynamic scales.
+    """
+
+    @property
+    def inputs(self) -> tuple[Quantized, ...]:
+        return (self.src,)
+
+    @property
+    def epilogue(self) -> tuple[Stage, ...]:
+        """The stages, then dst's quantisation."""
+        return self.stages + epilogue.quantization(self.dst)
+
+    @property
+    def outputs(self) -> tuple[Operand, ...]:
+        scales = self.dst.scales
+        return (self.dst.data, scales) if self.dynamic and scales else (self.dst.data,)
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        tensors = (operand for t in (*self.inputs, self.dst) for operand in t.operands)
+        offsets = (self.offsets,) if self.offsets else ()
+        return tuple(dict.fromkeys((*tensors, *epilogue.operands(self.stages), *offsets)))
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        tensors = (*self.inputs, self.dst)
+        if any(t.dtype is DataType.f64 for t in tensors):
+            return Arithmetic.DOUBLE
+        if not self.stages and all(t.dtype.is_integer and not t.scales for t in tensors):
+            return Arithmetic.INTEGER
+        return Arithmetic.SINGLE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reorder(Problem):
+    """dst = epilogue(dequantised src). With stages, it is also the second half of a matmul."""
+
+    kind: ClassVar[str] = "reorder"
+
+    correction: Correction | None = None
+    """Applied first, where src holds a matmul's integer sums."""
+    is_aligned: bool = True
+    """False only for the generic plan, when it copies a result back to a misaligned dst."""
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return super().operands + (self.correction.operands if self.correction else ())
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether elements only move, and keep their bits."""
+        changes = self.epilogue or self.correction or not self.src.is_bare
+        return self.src.dtype is self.dst.dtype and not changes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matmul(Problem):
+    """dst = epilogue(dequantised src @ dequantised weights), with batch dims that broadcast.
+
+    Scales that do not vary along K are the first stages, so `src.scales` and `weights.scales` are
+    those that do. With `offsets`, src and dst are [1, rows, ·] and weights are [G, K, N]: batch g
+    computes only its own rows, and operands such as the bias [G, 1, N] are indexed by it.
+    """
+
+    kind: ClassVar[str] = "matmul"
+
+    weights: Quantized
+    attr: Attr = field(default_factory=Attr)
+    """For its modes alone: its scales, zero points and post-ops are lowered already."""
+
+    @property
+    def inputs(self) -> tuple[Quantized, ...]:
+        return self.src, self.weights
+
+    @property
+    def m(self) -> int:
+        return self.dst.desc.dims[-2]
+
+    @property
+    def n(self) -> int:
+        return self.dst.desc.dims[-1]
+
+    @property
+    def k(self) -> int:
+        return self.src.desc.dims[-1]
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return (self.weights if self.offsets else self.dst).desc.dims[:-2]
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether the sums are of integers, and so must be exact."""
+        return all(t.dtype.is_integer and not t.scales for t in self.inputs)
+
+    @property
+    def fits_s32(self) -> bool:
+        """Whether no sum of products of the stored integers can overflow 32 bits."""
+        src, weights = (max(-t.dtype.min, t.dtype.max) for t in self.inputs)
+        return self.k * src * weights < 2**31
+
+    def finish(self, sums: Operand, correction: Correction | None = None) -> Reorder:
+        """What is left once `sums` holds the unrounded product. Not for experts."""
+        return Reorder(
+            src=Quantized(sums),
+            dst=self.dst,
+            stages=self.stages,
+            dynamic=self.dynamic,
+            correction=correction,
+        )

@@ -1,0 +1,1 @@
+"""Engines, streams and events, and the contract that a back end fulfils."""

@@ -1,0 +1,98 @@
+"""Engines: the devices that primitives run on."""
+
+from __future__ import annotations
+
+import importlib
+import threading
+from typing import Any
+
+from onedpy.errors import BackendError, InvalidArgument
+from onedpy.memory.layout import whole_numbers
+from onedpy.runtime.device import Device
+
+# Each kind's module, whose `open_device(index)` makes a Device, and the extra that it needs.
+BACKENDS = {
+    "cuda": ("onedpy.backends.nvidia.engine", "cuda"),
+    "hip": ("onedpy.backends.amd.engine", "rocm"),
+    "sycl": ("onedpy.backends.sycl.engine", "sycl"),
+    "cpu": ("onedpy.backends.cpu.engine", ""),
+}
+_DEFAULT_ORDER = ("cuda", "hip", "cpu")
+
+_engines: dict[tuple[str, int], Engine] = {}
+_opening = threading.RLock()
+
+
+class Engine:
+    """A device: "cpu", "cuda", "hip" or "sycl". With no kind, the first usable GPU, or the CPU.
+
+    Engines of one kind and index are the same object.
+    """
+
+    device: Device
+
+    def __new__(cls, kind: str | None = None, index: int = 0) -> Engine:
+        (index,) = whole_numbers("index", [index])
+        if kind is None:
+            for candidate in _DEFAULT_ORDER:
+                if engine := _if_usable(candidate, index):
+                    return engine
+            raise BackendError(f"no usable engine has index {index}: see `onedpy info`")
+        if not isinstance(kind, str) or kind not in BACKENDS:
+            raise InvalidArgument(f"engine kind {kind!r} is not one of {', '.join(BACKENDS)}")
+        with _opening:
+            if (kind, index) not in _engines:
+                engine = super().__new__(cls)
+                engine.device = _open(kind, index)
+                _engines[kind, index] = engine
+            return _engines[kind, index]
+
+    @property
+    def kind(self) -> str:
+        return self.device.kind
+
+    @property
+    def index(self) -> int:
+        return self.device.index
+
+    @property
+    def name(self) -> str:
+        return self.device.name
+
+    def versions(self) -> dict[str, str]:
+        """The versions of the driver and libraries behind this engine."""
+        return self.device.versions()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engine, (self.kind, self.index)
+
+    def __repr__(self) -> str:
+        return f"Engine({self.kind!r}, {self.index})"
+
+
+def engines() -> list[Engine]:
+    """Every usable engine."""
+    found = []
+    for kind in BACKENDS:
+        index = 0
+        while engine := _if_usable(kind, index):
+            found.append(engine)
+            index += 1
+    return found
+
+
+def _if_usable(kind: str, index: int) -> Engine | None:
+    try:
+        return Engine(kind, index)
+    except BackendError:
+        return None
+
+
+def _open(kind: str, index: int) -> Device:
+    module, extra = BACKENDS[kind]
+    try:
+        device: Device = importlib.import_module(module).open_device(index)
+    except ImportError as error:
+        hint = f'; from onedpy\'s folder, run: pip install ".[{extra}]"' if extra else ""
+        raise BackendError(f"the {kind} engine lacks a package ({error}){hint}") from error
+    return device
