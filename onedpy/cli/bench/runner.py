@@ -1,0 +1,232 @@
+"""One case, from its flags to its outcome."""
+
+import functools
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum
+
+import onedpy as od
+from onedpy.cli.bench.check import Mismatch, check, poison
+from onedpy.cli.bench.fill import Values, fill
+from onedpy.cli.bench.flags import DRIVERS, LEFT_OUT, Case
+from onedpy.cli.bench.grammar import Unsupported
+from onedpy.cli.bench.problem import Problem, Skip, describe, lay_out
+
+_HOST_BYTES_PER_ELEMENT = 32  # the data, its float64 copy and the reference's temporaries
+_FAST_MODE_MS = 10
+_ROUND_SECONDS = 2e-3  # long enough to hide the wait that ends a round
+_FEWEST_ROUNDS = 3
+
+
+class Status(Enum):
+    PASSED = "passed"
+    SKIPPED = "skipped"
+    MISTRUSTED = "mistrusted"
+    UNIMPLEMENTED = "unimplemented"
+    INVALID_ARGUMENTS = "invalid_arguments"
+    FAILED = "failed"
+    LISTED = "listed"
+
+
+@dataclass
+class Outcome:
+    case: Case
+    status: Status = Status.PASSED
+    reason: str = ""
+    impl: str = ""
+    seconds: float = 0.0  # everything, the check included
+    create_seconds: float = 0.0
+    rounds: list[float] = field(default_factory=list)  # seconds per execution
+    operations: int = 0
+    bytes_moved: int = 0
+    engine_broken: bool = False
+
+    @property
+    def is_failure(self) -> bool:
+        if self.status is Status.UNIMPLEMENTED:
+            unknown = self.case.unknown_flags
+            return not unknown or any(name not in LEFT_OUT for name in unknown)
+        return self.status in (Status.FAILED, Status.INVALID_ARGUMENTS)
+
+
+@functools.cache
+def stream_for(kind: str, index: int) -> od.Stream:
+    if kind == "gpu":
+        kinds = [engine.kind for engine in od.engines() if engine.kind != "cpu"]
+        if not kinds:
+            raise od.BackendError("--engine=gpu: no engine but cpu is usable; see `onedpy info`")
+        kind = kinds[0]
+    return od.Stream(od.Engine(kind, index))
+
+
+def is_timed(case: Case) -> bool:
+    return not set(case.flags.get("mode", "").upper()).isdisjoint("PF")
+
+
+def cost(case: Case) -> float:
+    """Roughly how long a check takes, in no unit."""
+    try:
+        problem = lay_out(case)
+    except (Unsupported, Skip, od.Error):
+        return 0
+    spans = (
+        max(n * stride for n, stride in zip(tensor.dims, tensor.strides, strict=False))
+        for tensor in problem.tensors.values()
+        if tensor.strides
+    )
+    return problem.elements + 4 * problem.tensors["dst"].elements + sum(spans) / 4
+
+
+def run_case(case: Case) -> Outcome:
+    outcome = Outcome(case)
+    start = time.perf_counter()
+    try:
+        _run(case, outcome)
+    except Skip as reason:
+        outcome.status, outcome.reason = Status.SKIPPED, str(reason)
+    except (Unsupported, od.Unimplemented) as reason:
+        outcome.status, outcome.reason = Status.UNIMPLEMENTED, str(reason)
+    except od.InvalidArgument as reason:
+        outcome.status, outcome.reason = Status.INVALID_ARGUMENTS, str(reason)
+    except Mismatch as reason:
+        outcome.status, outcome.reason = Status.FAILED, str(reason)
+    except Exception as error:  # one case's crash is that case's failure
+        outcome.status, outcome.reason = Status.FAILED, f"{type(error).__name__}: {error}"
+        outcome.engine_broken = isinstance(error, od.BackendError)
+    outcome.seconds = time.perf_counter() - start
+    return outcome
+
+
+def _run(case: Case, outcome: Outcome) -> None:
+    mode = case["mode"]
+    if mode == "L":
+        outcome.status = Status.LISTED
+        return
+    if case.unknown_flags:
+        raise Unsupported(", ".join(f"--{name}" for name in case.unknown_flags))
+    for name in DRIVERS[case.driver]:
+        case[name]  # raises Unsupported before any work is done
+
+    problem = lay_out(case)
+    stream = stream_for(*case["engine"])
+    start = time.perf_counter()
+    pd = _choose(describe(problem, stream.engine), case)
+    outcome.impl = pd.impl
+    primitive = pd.create()
+    outcome.create_seconds = time.perf_counter() - start
+    if mode == "I":
+        return
+
+    host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if case["mem-check"] and problem.elements * _HOST_BYTES_PER_ELEMENT > host_bytes:
+        raise Skip("not enough host memory")
+    inputs = fill(problem, dense="C" not in mode)
+    memories = _memories(problem, pd, stream.engine, inputs)
+    arguments = _arguments(problem, memories, inputs)
+
+    def execute(times: int = 1) -> None:
+        for _ in range(times):
+            primitive.execute(stream, arguments)
+        stream.wait()
+
+    outputs = {"dst": memories["dst"]}
+    if problem.has_dynamic_scales:
+        outputs["dst_scales"] = memories["dst_scales"]
+    for _ in range(max(case["repeats-per-prb"], 1)):
+        for name, memory in outputs.items():
+            poison(memory)
+            if name in inputs:
+                memory.write(inputs[name].stored)
+        if "C" not in mode:
+            execute()
+        elif not check(problem, inputs, outputs, execute):
+            outcome.status, outcome.reason = Status.MISTRUSTED, "nearly every result is zero"
+    if is_timed(case):
+        outcome.rounds = _time(execute, case)
+        outcome.operations = problem.operations
+        bits = sum(tensor.elements * tensor.format.bits for tensor in problem.tensors.values())
+        dst = problem.tensors["dst"]
+        outcome.bytes_moved = (bits + problem.reads_dst * dst.elements * dst.format.bits) // 8
+
+
+def _choose(pd: od.PrimitiveDesc, case: Case) -> od.PrimitiveDesc:
+    """Apply --impl and --skip-impl, in which `ref` is the last implementation of the list."""
+    wanted = case["global-impl"] or case["impl"]
+    unwanted = case["global-skip-impl"] or case["skip-impl"]
+    device = "cpu" if case["engine"][0] == "cpu" else "gpu"
+    refuses_ref = case["check-ref-impl"] in ("true", "1", device) and "ref" not in wanted
+    if not (wanted or unwanted or refuses_ref):
+        return pd
+
+    chosen = None
+    candidate: od.PrimitiveDesc | None = pd
+    while candidate is not None:
+        following = candidate.next_impl()
+        is_ref = following is None
+        if not wanted or _is_named(candidate, is_ref, wanted):
+            chosen, chose_ref = candidate, is_ref  # the only one left is never skipped
+            if not _is_named(candidate, is_ref, unwanted):
+                break
+        candidate = following
+    if chosen is None:
+        raise Skip(f"no implementation of this problem matches --impl={','.join(wanted)}")
+    if refuses_ref and chose_ref:
+        raise Mismatch(f"--check-ref-impl: only {chosen.impl} takes this problem")
+    return chosen
+
+
+def _is_named(pd: od.PrimitiveDesc, is_ref: bool, names: list[str]) -> bool:
+    return any(is_ref if name == "ref" else name in pd.impl for name in names)
+
+
+def _memories(
+    problem: Problem, pd: od.PrimitiveDesc, engine: od.Engine, inputs: dict[str, Values]
+) -> dict[str, od.Memory]:
+    descs = {
+        name: pd.desc(name) if tensor.tag == "any" and not tensor.strides else tensor.desc()
+        for name, tensor in problem.tensors.items()
+    }
+    if problem.case["attr-scratchpad"] == "user":
+        actual = {name: descs[name] for name in ("src", "weights", "dst") if name in descs}
+        descs["scratchpad"] = pd.desc("scratchpad", **actual)
+    memories = {name: od.Memory(desc, engine) for name, desc in descs.items()}
+    for name, values in inputs.items():
+        if name != "dst":  # which is written before each execution
+            memories[name].write(values.stored)
+    if "scratchpad" in memories:
+        poison(memories["scratchpad"])
+    return memories
+
+
+def _arguments(
+    problem: Problem, memories: dict[str, od.Memory], inputs: dict[str, Values]
+) -> dict[str, od.Memory | float]:
+    arguments: dict[str, od.Memory | float] = dict(memories)
+    for name, parameter in problem.parameters.items():
+        if parameter.on_host:
+            value = inputs[name].numbers.item()
+            arguments[name] = int(value) if name.endswith("zero_points") else value
+    for index, op in enumerate(problem.post_ops):
+        if op.kind == "inplace":
+            arguments[f"post_op_{index}"] = memories["dst"]
+    return arguments
+
+
+def _time(execute: Callable[[int], None], case: Case) -> list[float]:
+    """Seconds per execution in each round. A round is many executions and one wait."""
+
+    def one_round(times: int) -> float:
+        start = time.perf_counter()
+        execute(times)
+        return (time.perf_counter() - start) / times
+
+    if fixed := case["fix-times-per-prb"]:
+        return [one_round(fixed)]
+    limit_ms = _FAST_MODE_MS if case["mode"] == "F" else case["max-ms-per-prb"]
+    deadline = time.perf_counter() + limit_ms / 1e3
+    rounds = [one_round(1)]
+    while len(rounds) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
+        rounds.append(one_round(1 + int(_ROUND_SECONDS / rounds[-1])))
+    return rounds[1:]
