@@ -1,0 +1,1 @@
+"""Layouts and epilogues printed as C, and the portable kernels that end every GPU's lists."""

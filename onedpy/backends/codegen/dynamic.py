@@ -1,0 +1,158 @@
+"""Kernels that compute dst's scales from its values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onedpy.backends.codegen import printer
+from onedpy.backends.codegen.box import Bit, Box, compute, vector
+from onedpy.backends.codegen.builder import THREADS, Builder, declare, variables
+from onedpy.backends.codegen.device import Kernel, KernelDevice
+from onedpy.backends.codegen.elementwise import LONG_EPILOGUE, dims_by_stride
+from onedpy.backends.codegen.printer import Expr
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dtypes import DataType
+from onedpy.memory.layout import ceil_div
+from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives import formulas
+from onedpy.primitives.operand import Operand, Quantized
+from onedpy.primitives.problem import Arithmetic, Reorder
+
+MAX_BOX_BITS = 4
+MIN_BOX_BITS = 2
+MAX_KEPT = 128
+"""Values in one thread's registers."""
+ENOUGH_BOXES = 2
+"""A team grows until its threads have no more than this each, or it fills the block."""
+MAX_SERIAL = 256
+"""Elements for one thread of the amax kernel. A larger group is reduced in two launches."""
+SMALL_TEAM = 32
+
+
+def fused_rows(device: KernelDevice, problem: Reorder, scales: Operand) -> Kernel | None:
+    """Scales and data in one pass, if each group is part of a row and fits a block's registers."""
+    dst = problem.dst.desc
+    last, extents = dst.rank - 1, _group_extents(dst, scales)
+    length, group = dst.dims[last], extents[last]
+    is_padded = any(o.desc.padded_dims != o.dims for o in problem.outputs)
+    is_along_rows = all(n == 1 for n in extents[:last])
+    if is_padded or not is_along_rows or problem.offsets or dst.is_empty:
+        return None
+    bits = [Bit(last, p) for p in range(MAX_BOX_BITS) if math.gcd(length, group) % (2 << p) == 0]
+    if len(bits) < MIN_BOX_BITS or vector(dst)[:1] != bits[:1]:
+        return None
+    boxes = group >> len(bits)
+    team = min(THREADS, 1 << (ceil_div(boxes, ENOUGH_BOXES) - 1).bit_length())
+    each = ceil_div(boxes, team)
+    if each << len(bits) > MAX_KEPT or len(problem.stages) >= LONG_EPILOGUE:
+        return None
+
+    builder = Builder(device, problem)
+    locate, position, count = _locate_group(builder, scales)
+    box = Box(builder, problem, bits, [*position[:last], Expr("column")])
+    # In units of a box, so that the compiler can see that every box is aligned.
+    begin = position[last] * builder.size("boxes", boxes) * box.size
+    end, row_end = begin + builder.size("group", group), builder.size("length", length)
+    holes = {
+        "groups": builder.size("groups", count),
+        "locate_group": locate,
+        "group_begin": begin,
+        "group_end": f"({end} < {row_end} ? {end} : {row_end})",
+        "load_box": box.load(),
+        "code_type": printer.code_type(scales.dtype),
+        "scale_code": _scale_code(builder, problem.dst.dtype, scales.dtype),
+        "stored_scale": printer.decode("code", scales.dtype, builder.real),
+        "scale_offset": builder.offset(scales, position),
+        "store_box": box.store({scales: Expr("scale", builder.real)}),
+    }
+    constants = {"BOX": box.size, "BOXES": each, "TEAM": team, **builder.store(scales)}
+    return builder.kernel("quantize", ceil_div(count * team, THREADS), constants, holes, ["team.h"])
+
+
+def scales_only(
+    device: KernelDevice, problem: Reorder, scales: Operand, scratch: Scratchpad
+) -> list[Kernel]:
+    """Scales for any groups, from a pass over the values that stores none of them."""
+    dst, data = problem.dst.desc, problem.dst.dtype
+    if scales.desc.is_empty:
+        return []
+    extents = _group_extents(dst, scales)
+    room = _team(problem, extents) * MAX_SERIAL
+    if math.prod(extents) <= room or problem.offsets:
+        return [_amax(device, problem, scales, extents, data)]
+    # Few, large groups would leave the device idle: take the maxima of pieces, then theirs.
+    pieces = list(extents)
+    for d in dims_by_stride(dst):
+        if not scales.varies(d):
+            pieces[d] = min(extents[d], room)
+        room = max(room // pieces[d], 1)
+    wide = DataType.f64 if problem.arithmetic is Arithmetic.DOUBLE else DataType.f32
+    maxima = Operand.book(scratch, "maxima", MemoryDesc(map(ceil_div, dst.dims, pieces), wide))
+    whole = replace(scales, groups=())
+    second = Reorder(src=Quantized(maxima), dst=Quantized(maxima, whole), dynamic=True)
+    return [
+        _amax(device, problem, maxima, pieces, None),
+        _amax(device, second, whole, _group_extents(maxima.desc, whole), data),
+    ]
+
+
+def _amax(
+    device: KernelDevice,
+    problem: Reorder,
+    output: Operand,
+    extents: Sequence[int],
+    data: DataType | None,
+) -> Kernel:
+    """Stores each group's scale for the type `data`, or without one its largest magnitude."""
+    dims = problem.dst.desc.dims
+    builder = Builder(device, problem)
+    locate, position, count = _locate_group(builder, output)
+    corner = [p * builder.size(("extent", d), extents[d]) for d, p in enumerate(position)]
+    inner = {d: extents[d] for d in dims_by_stride(problem.src.desc) if extents[d] > 1}
+    unravel, steps = builder.unravel("step", inner, len(dims))
+    index = variables("i", len(dims))
+    amax = Expr("amax", builder.real)
+    holes = {
+        "groups": builder.size("groups", count),
+        "live_rows": builder.live_rows(),
+        "locate_group": locate,
+        "is_group_in_dims": builder.within("scales", position, output.dims),
+        "is_group_live": builder.is_live(corner),
+        "group_volume": builder.size("volume", math.prod(extents)),
+        "locate_element": f"{unravel}\n{declare(index, map(Expr.__add__, corner, steps))}",
+        "is_in_dims": builder.within("dims", index, dims),
+        "is_live": builder.is_live(index),
+        "compute": compute(builder, problem, lambda o: builder.load_code(o, index)),
+        "scale_offset": builder.offset(output, position),
+        "scale_code": _scale_code(builder, data, output.dtype)
+        if data
+        else printer.encode(amax, output.dtype),
+    }
+    team = _team(problem, extents)
+    constants = {"TEAM": team, **builder.store(output)}
+    return builder.kernel("amax", ceil_div(count * team, THREADS), constants, holes, ["team.h"])
+
+
+def _group_extents(tensor: MemoryDesc, scales: Operand) -> list[int]:
+    return [scales.group(d) if scales.varies(d) else n for d, n in enumerate(tensor.dims)]
+
+
+def _team(problem: Reorder, extents: Sequence[int]) -> int:
+    """One thread if neighbours in memory are in different groups: its loads then coalesce."""
+    volume = math.prod(extents)
+    if volume < SMALL_TEAM or any(extents[d] == 1 for d in dims_by_stride(problem.src.desc)[:1]):
+        return 1
+    return SMALL_TEAM if volume < 4 * THREADS else THREADS
+
+
+def _locate_group(builder: Builder, scales: Operand) -> tuple[str, list[Expr], int]:
+    padded = scales.desc.padded_dims
+    extents = {d: padded[d] for d in reversed(range(len(padded))) if padded[d] > 1}
+    return *builder.unravel("group", extents, len(padded)), math.prod(padded)
+
+
+def _scale_code(builder: Builder, data: DataType, scale: DataType) -> str:
+    amax = Expr("amax", builder.real)
+    return printer.encode(formulas.dynamic_scale(builder.math, amax, data, scale), scale)

@@ -1,0 +1,38 @@
+// Dynamic quantisation along rows in one pass: a team keeps its group in registers, as BOXES boxes
+// a thread, while it finds the scale.
+
+KERNEL(quantize)($parameters) {
+  SHARED real partial[THREADS];
+  const int lane = THREAD_ID % TEAM;
+  index_t t = ($first_block + BLOCK_ID) * (THREADS / TEAM) + THREAD_ID / TEAM;
+  const bool has_group = t < $groups;
+  $locate_group
+  const index_t begin = $group_begin, end = has_group ? $group_end : 0;
+
+  real kept[BOXES][BOX];
+  real amax = 0;
+  UNROLL for (int box = 0; box < BOXES; box++) {
+    const index_t column = begin + (box * TEAM + lane) * BOX;
+    if (column < end) {
+      real* values = kept[box];
+      $load_box
+    }
+  }
+  UNROLL for (int box = 0; box < BOXES; box++) {  // apart, so that all loads are in flight at once
+    if (begin + (box * TEAM + lane) * BOX < end) {
+      UNROLL for (int e = 0; e < BOX; e++) amax = fmax(amax, fabs(kept[box][e]));
+    }
+  }
+  amax = team_max(amax, partial);
+
+  const $code_type code = $scale_code;
+  const real scale = $stored_scale;
+  if (has_group && lane == 0) STORE($scale_offset, code);
+  UNROLL for (int box = 0; box < BOXES; box++) {
+    const index_t column = begin + (box * TEAM + lane) * BOX;
+    if (column < end) {
+      const real* values = kept[box];
+      $store_box
+    }
+  }
+}

@@ -1,0 +1,109 @@
+"""The generated matmul, which takes every problem."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onedpy.backends.codegen.builder import Builder, declare, variables
+from onedpy.backends.codegen.device import Kernel, KernelDevice
+from onedpy.backends.codegen.printer import Expr
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dtypes import DataType
+from onedpy.memory.layout import ceil_div
+from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives import epilogue
+from onedpy.primitives.operand import Operand, Quantized
+from onedpy.primitives.plan import Plan, Step, dispatch
+from onedpy.primitives.problem import Arithmetic, Matmul, Reorder
+
+TILE = 64
+
+_UNROUNDED = {
+    Arithmetic.INTEGER: DataType.s32,
+    Arithmetic.SINGLE: DataType.f32,
+    Arithmetic.DOUBLE: DataType.f64,
+}
+
+
+class GenericMatmul(Plan[KernelDevice, Matmul]):
+    name = "generic"
+    is_generic = True
+
+    def schedule(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
+        dst = problem.dst.desc
+        if not problem.dynamic and dst.dtype.bits >= 8 and not any(a.blocks for a in dst.axes):
+            return self.kernels(problem)
+        # Padding, shared bytes and dynamic scales are the reorder's business.
+        wide = MemoryDesc(dst.dims, _UNROUNDED[problem.arithmetic])
+        values = Operand.book(scratch, "values", wide)
+        if problem.dynamic:
+            first, last = Quantized(values), problem.dst
+        else:
+            first, last = replace(problem.dst, data=values), Quantized(problem.dst.data)
+        rest = Reorder(
+            src=Quantized(values), dst=last, dynamic=problem.dynamic, offsets=problem.offsets
+        )
+        return [
+            *self.kernels(replace(problem, dst=first, dynamic=False)),
+            *dispatch(self.device, rest, scratch.nested("store")),
+        ]
+
+    def kernels(self, problem: Matmul) -> Sequence[Step]:
+        """For a strided dst of whole bytes, with no dynamic scales."""
+        return [] if problem.dst.desc.is_empty else [_tiled(self.device, problem)]
+
+
+def sum_type(problem: Matmul) -> str:
+    if problem.is_integer:
+        return "int" if problem.fits_s32 and all(t.is_bare for t in problem.inputs) else "i64"
+    return "double" if problem.arithmetic is Arithmetic.DOUBLE else "float"
+
+
+def dequantized(builder: Builder, tensor: Quantized, index: Sequence[Expr], ctype: str) -> Expr:
+    load = builder.loader(index, ctype)
+    value: Expr = epilogue.apply(
+        epilogue.dequantization(tensor), builder.math, load(tensor.data), load
+    )
+    return value
+
+
+def _tiled(device: KernelDevice, problem: Matmul) -> Kernel:
+    builder, ctype, offsets = Builder(device, problem), sum_type(problem), problem.offsets
+    batch, (m, n, k) = variables("b", len(problem.batch)), map(Expr, "mnk")
+    row_tiles, column_tiles = ceil_div(problem.m, TILE), ceil_div(problem.n, TILE)
+    batches = math.prod(problem.batch)
+    extents = dict(reversed(list(enumerate(problem.batch))))
+    unravel, position = builder.unravel("batch", extents, len(batch))
+    holes = {
+        "m": builder.size("m", problem.m),
+        "n": builder.size("n", problem.n),
+        "k": builder.size("k", problem.k),
+        "row_tiles": builder.size("row_tiles", row_tiles),
+        "column_tiles": builder.size("column_tiles", column_tiles),
+        "locate_batch": f"{unravel}\n{declare(batch, position)}",
+        "experts": offsets and builder.size("experts", batches),
+        "offsets": offsets and builder.pointer(offsets),
+        "src": dequantized(builder, problem.src, [*batch, m, k], ctype),
+        "weights": dequantized(builder, problem.weights, [*batch, k, n], ctype),
+        "epilogue": builder.stages(problem.epilogue, builder.loader([*batch, m, n])),
+        "dst_offset": builder.serving(problem.dst.data, [*batch, m, n]),
+        "code": builder.code(),
+    }
+    constants = {
+        "TILE": TILE,
+        "sum_t": ctype,
+        "MULTIPLY_ADD(a, b, c)": "((a) * (b) + (c))" if problem.is_integer else "fma(a, b, c)",
+        "HAS_EXPERTS": int(bool(offsets)),
+        "SRC_ALONG_K": int(_is_closer(problem.src.desc, -1, -2)),
+        "WEIGHTS_ALONG_K": int(_is_closer(problem.weights.desc, -2, -1)),
+        **builder.store(problem.dst.data),
+    }
+    # Each expert can leave one tile partly empty.
+    tiles = row_tiles + batches if offsets else row_tiles * batches
+    return builder.kernel("matmul", tiles * column_tiles, constants, holes)
+
+
+def _is_closer(desc: MemoryDesc, axis: int, other: int) -> bool:
+    return bool(desc.axes[axis].offset(1) <= desc.axes[other].offset(1))
