@@ -1,0 +1,1 @@
+"""The CUDA engine: cuBLASLt, our own Hopper kernels, and the generated portable ones."""

@@ -1,0 +1,168 @@
+"""An NVIDIA card: its primary context, its memory and its kernels."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from onedpy.backends.codegen.device import KernelDevice
+from onedpy.backends.nvidia import nvrtc
+from onedpy.backends.nvidia.driver import beside_capture, check
+from onedpy.backends.nvidia.queue import CudaQueue
+from onedpy.errors import BackendError, InvalidArgument
+from onedpy.memory.buffer import Buffer
+from onedpy.memory.dtypes import Array
+from onedpy.runtime.device import Launch, Queue
+from onedpy.runtime.native import PER_THREAD, stream_handle, stream_identity
+
+DLPACK_CUDA = 2
+OLDEST_DRIVER = 13000
+OLDEST_CAPABILITY = (7, 5)
+
+
+class Allocation:
+    """Device memory is freed when this is dropped."""
+
+
+class CudaDevice(KernelDevice):
+    kind = "cuda"
+    dialect = nvrtc.DIALECT
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self.driver_version = _start_driver()
+        count = check(cu.cuDeviceGetCount())
+        if index >= count:
+            raise BackendError(f"there is no cuda engine {index}: the driver sees {count} devices")
+        self.handle = check(cu.cuDeviceGet(index))
+        self.name = check(cu.cuDeviceGetName(256, self.handle)).split(b"\0")[0].decode()
+        self.dlpack_device = DLPACK_CUDA, index
+        self.capability = (
+            self.attribute("COMPUTE_CAPABILITY_MAJOR"),
+            self.attribute("COMPUTE_CAPABILITY_MINOR"),
+        )
+        if self.capability < OLDEST_CAPABILITY:
+            raise BackendError(f"{self.name} is older than CUDA 13's oldest, {OLDEST_CAPABILITY}")
+        self.multiprocessors = self.attribute("MULTIPROCESSOR_COUNT")
+        self.arch = nvrtc.architecture(self.capability)
+        self.nvrtc_version = nvrtc.version()
+        # The primary context is the one that PyTorch and CuPy use.
+        self.context = check(cu.cuDevicePrimaryCtxRetain(self.handle))
+        self._transfers = CudaQueue.create(self)
+
+    def attribute(self, name: str) -> int:
+        which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(cu.cuDeviceGetAttribute(which, self.handle)))
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Make the context current, for calls that are no part of any graph being captured."""
+        check(cu.cuCtxPushCurrent(self.context))
+        try:
+            with beside_capture():
+                yield
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def release_with(self, owner: object, release: Callable[[Any], object], handle: Any) -> None:
+        """Release a native handle when `owner` is dropped. At exit the driver does it."""
+
+        def finalise() -> None:
+            with self.current():
+                release(handle)
+
+        weakref.finalize(owner, finalise).atexit = False
+
+    def allocate(self, size: int, *, zeroed: bool = True) -> Buffer:
+        with self.current():
+            try:
+                pointer = check(cu.cuMemAlloc(size))
+            except BackendError as error:
+                raise BackendError(f"cannot allocate {size} bytes: {error}") from None
+        owner = Allocation()
+        self.release_with(owner, cu.cuMemFree, pointer)
+        if zeroed:
+            self._transfer(cu.cuMemsetD8Async, pointer, 0, size)
+        return Buffer(int(pointer), size, owner)
+
+    def upload(self, address: int, data: Array) -> None:
+        self._transfer(cu.cuMemcpyHtoDAsync, address, data.ctypes.data, data.size)
+
+    def download(self, address: int, data: Array) -> None:
+        self._transfer(cu.cuMemcpyDtoHAsync, data.ctypes.data, address, data.size)
+
+    def _transfer(self, call: Callable[..., Any], *arguments: Any) -> None:
+        with self.current():
+            check(call(*arguments, self._transfers.native))
+            check(cu.cuStreamSynchronize(self._transfers.native))
+
+    def synchronize(self) -> None:
+        with self.current():
+            check(cu.cuCtxSynchronize())
+
+    def queue(self, native: Any = None) -> Queue:
+        if native is None:
+            return CudaQueue.create(self)
+        handle = stream_handle(native)
+        stream = cu.CUstream(handle)
+        if handle > PER_THREAD:
+            with self.current():
+                if int(check(cu.cuStreamGetDevice(stream))) != int(self.handle):
+                    raise InvalidArgument(f"native {native!r} is not on cuda device {self.index}")
+        return self.borrowed(stream_identity(handle), lambda: CudaQueue(self, stream))
+
+    def copy(self, native: Any, dst: int, src: int, size: int) -> None:
+        check(cu.cuMemcpyDtoDAsync(dst, src, size, native))
+
+    def fill(self, native: Any, address: int, word: int) -> None:
+        check(cu.cuMemsetD32Async(address, word, 1, native))
+
+    def build(self, source: str, name: str) -> Any:
+        return self.load(nvrtc.cubin(source, self.arch, nvrtc.PORTABLE_OPTIONS), name)
+
+    def load(self, cubin: bytes, name: str) -> Any:
+        """A function of a module that stays loaded, so callers keep it rather than load again."""
+        with self.current():
+            module = check(cu.cuModuleLoadData(cubin))
+            return check(cu.cuModuleGetFunction(module, name.encode()))
+
+    def launcher(
+        self,
+        function: Any,
+        blocks: int,
+        threads: int,
+        pointers: Sequence[int],
+        sizes: Sequence[int],
+    ) -> Launch:
+        # One array: the address of each parameter, then the parameters.
+        count = len(pointers) + len(sizes)
+        packed = (ctypes.c_uint64 * (2 * count))()
+        start = ctypes.addressof(packed)
+        packed[:] = [*range(start + 8 * count, start + 16 * count, 8), *pointers, *sizes]
+
+        def launch(stream: Any) -> None:
+            where = ctypes.addressof(packed)
+            check(cu.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, where, 0))
+
+        return launch
+
+    def versions(self) -> dict[str, str]:
+        major, minor = divmod(self.driver_version // 10, 100)
+        return {"CUDA driver": f"{major}.{minor}", "NVRTC": self.nvrtc_version}
+
+
+def _start_driver() -> int:
+    try:
+        check(cu.cuInit(0))
+    except RuntimeError as error:
+        reason = str(error).splitlines()[0]
+        raise BackendError(f"no NVIDIA GPU is usable; install its driver ({reason})") from error
+    version = int(check(cu.cuDriverGetVersion()))
+    if version < OLDEST_DRIVER:
+        raise BackendError(f"the NVIDIA driver is for CUDA {version // 1000}: install 580 or later")
+    return version

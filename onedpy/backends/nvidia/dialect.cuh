@@ -1,0 +1,69 @@
+// The portable kernels' dialect, in CUDA C++. NVRTC has no headers, so conversions are PTX.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+typedef uint2 u32x2;
+typedef uint4 u32x4;
+
+#define as_float __uint_as_float
+#define as_uint __float_as_uint
+#define as_double(bits) __longlong_as_double((i64)(bits))
+#define as_ulong(x) ((u64)__double_as_longlong(x))
+
+#define KERNEL(name) extern "C" __global__ void __launch_bounds__(THREADS) name
+#define FUNCTION static __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define GLOBAL
+#define SHARED __shared__
+#define SHARED_POINTER
+#define THREAD_ID threadIdx.x
+#define BLOCK_ID blockIdx.x
+#define BARRIER() __syncthreads()
+#define WAVE 32
+#define SHUFFLE_XOR(value, lanes) __shfl_xor_sync(0xffffffffu, value, lanes)
+
+#define NATIVE_ROUND
+FUNCTION int round_float(float x) { return __float2int_rn(x); }
+
+#define NATIVE_F16
+FUNCTION float decode_f16(u32 code) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((u16)code));
+  return x;
+}
+FUNCTION u32 encode_f16(float x) {
+  u16 code;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(code) : "f"(x));
+  return code;
+}
+
+#if __CUDA_ARCH__ >= 800
+#define NATIVE_BF16
+FUNCTION u32 encode_bf16(float x) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, 0f00000000, %1;" : "=r"(pair) : "f"(x));
+  return pair;
+}
+#endif
+
+#if __CUDA_ARCH__ >= 890
+#define NATIVE_F8
+FUNCTION float decode_f8_e4m3(u32 code) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)code));
+  return decode_f16(pair);
+}
+FUNCTION u32 encode_f8_e4m3(float x) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, 0f00000000, %1;" : "=h"(pair) : "f"(x));
+  return pair;
+}
+FUNCTION u32 encode_f8_e5m2(float x) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, 0f00000000, %1;" : "=h"(pair) : "f"(x));
+  return pair;
+}
+#endif

@@ -1,0 +1,27 @@
+"""The CUDA engine's implementation lists."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Any
+
+from onedpy.backends.codegen.matmul import GenericMatmul
+from onedpy.backends.codegen.reorder import GenericReorder
+from onedpy.backends.nvidia.device import CudaDevice
+
+HOPPER = (9, 0)
+
+
+class CudaEngine(CudaDevice):
+    def implementations(self, kind: str) -> Sequence[type[Any]]:
+        if kind == "reorder":
+            return (GenericReorder,)
+        return (GenericMatmul,)
+
+    def versions(self) -> dict[str, str]:
+        packages = {name: metadata.version(name) for name in ("cuda-bindings", "nvmath-python")}
+        return super().versions() | packages
+
+
+open_device = CudaEngine

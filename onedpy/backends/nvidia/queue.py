@@ -1,0 +1,81 @@
+"""CUDA streams and events."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from cuda.bindings import driver as cu
+
+from onedpy.backends.nvidia.driver import beside_capture, check
+from onedpy.runtime.device import Launch, Marker, Queue
+
+if TYPE_CHECKING:
+    from onedpy.backends.nvidia.device import CudaDevice
+
+
+class CudaMarker(Marker):
+    def __init__(self, device: CudaDevice, stream: Any) -> None:
+        with device.current():
+            self.event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            device.release_with(self, cu.cuEventDestroy, self.event)
+            check(cu.cuEventRecord(self.event, stream))
+
+    def wait(self) -> None:
+        with beside_capture():
+            check(cu.cuEventSynchronize(self.event))
+
+    def is_reached(self) -> bool:
+        with beside_capture():
+            return bool(cu.cuEventQuery(self.event)[0] != cu.CUresult.CUDA_ERROR_NOT_READY)
+
+
+class CudaQueue(Queue):
+    device: CudaDevice
+
+    @classmethod
+    def create(cls, device: CudaDevice) -> CudaQueue:
+        with device.current():
+            stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        queue = cls(device, stream)
+        device.release_with(queue, _finish, stream)
+        return queue
+
+    def run(self, launches: Iterable[Launch]) -> None:
+        # `device.current()`, without the cost of a generator.
+        check(cu.cuCtxPushCurrent(self.device.context))
+        try:
+            for launch in launches:
+                launch(self.native)
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def synchronize(self) -> None:
+        with self.device.current():
+            check(cu.cuStreamSynchronize(self.native))
+
+    def mark(self) -> Marker:
+        return CudaMarker(self.device, self.native)
+
+    def wait_for(self, marker: Marker) -> None:
+        assert isinstance(marker, CudaMarker)
+        with self.device.current():
+            check(cu.cuStreamWaitEvent(self.native, marker.event, 0))
+
+    def capture(self) -> int | None:
+        # The legacy stream is never captured, and the per-thread one is found through the context.
+        if int(self.native) <= cu.CU_STREAM_LEGACY:
+            return None
+        if int(self.native) != cu.CU_STREAM_PER_THREAD and not check(
+            cu.cuStreamIsCapturing(self.native)
+        ):
+            return None
+        with self.device.current():
+            status, graph = check(cu.cuStreamGetCaptureInfo(self.native))[:2]
+        return int(graph) if status else None
+
+
+def _finish(stream: Any) -> None:
+    """The queue's scratch and held arguments are released next, so its work must have ended."""
+    cu.cuStreamSynchronize(stream)
+    cu.cuStreamDestroy(stream)
