@@ -53,7 +53,8 @@ class DataType(StrEnum):
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         """The matching NumPy type. It gives a 4-bit value a whole byte."""
-        return np.dtype(_NUMPY[self])
+        dtype: np.dtype[Any] = np.dtype(_NUMPY[self])
+        return dtype
 
     @cached_property
     def is_integer(self) -> bool:

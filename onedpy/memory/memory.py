@@ -99,7 +99,7 @@ class Memory:
 
     def numpy(self) -> Array:
         """The logical values, as a new row-major array."""
-        return np.require(host.load(self._desc, self.read_bytes()), requirements="CW")
+        return np.require(host.load(self._desc, self.read_bytes()), requirements=["C", "W"])
 
     def write_bytes(self, data: Any) -> Memory:
         """Store exactly `desc.size` physical bytes from a host array or buffer."""

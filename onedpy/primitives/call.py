@@ -16,7 +16,7 @@ from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives import arguments
 from onedpy.primitives.arguments import Argument, Foreign
 from onedpy.primitives.operand import Operand, Quantized
-from onedpy.primitives.plan import Addresses, Step, schedule
+from onedpy.primitives.plan import Addresses, Step, generic, schedule
 from onedpy.primitives.problem import Reorder
 from onedpy.primitives.program import Program, remember
 from onedpy.runtime.device import Device, Launch
@@ -133,8 +133,7 @@ class Call:
         elif is_output:  # the gaps are not ours to write
             src, dst = (Quantized(Operand(key, _bytewise(desc))) for key in (name, original))
             problem = Reorder(src=src, dst=dst, is_aligned=False)
-            generic = self._device.implementations("reorder")[-1](self._device, problem)
-            self._after += schedule(generic, problem, self._own.nested(name))
+            self._after += schedule(generic(self._device, problem), problem, self._own.nested(name))
 
 
 def _bytewise(desc: MemoryDesc) -> MemoryDesc:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -99,13 +100,17 @@ def dispatch(device: Device, problem: Problem, scratch: Scratchpad) -> list[Step
 
     This is how one plan nests another: pass `scratch.nested(name)`.
     """
-    *tuned, generic = device.implementations(problem.kind)
-    for implementation in tuned:
-        try:
+    for implementation in device.implementations(problem.kind):
+        with contextlib.suppress(Decline):
             return schedule(implementation(device, problem), problem, scratch)
-        except Decline:
-            continue
-    return schedule(generic(device, problem), problem, scratch)
+    raise AssertionError(f"the generic {problem.kind} of {device.kind} declined {problem}")
+
+
+def generic(device: Device, problem: P) -> Plan[Any, P]:
+    """The plan that takes every problem."""
+    implementation = next(i for i in device.implementations(problem.kind) if i.is_generic)
+    plan: Plan[Any, P] = implementation(device, problem)
+    return plan
 
 
 def max_workspace() -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -62,6 +63,14 @@ class Queue(ABC):
     def capture(self) -> int | None:
         """The id of the graph that the queue is being captured into, if any."""
         return None
+
+    def seconds(self, work: Callable[[], None]) -> float:
+        """How long the device takes over what `work` enqueues here."""
+        self.synchronize()
+        start = time.perf_counter()
+        work()
+        self.synchronize()
+        return time.perf_counter() - start
 
     def scratch(self, size: int) -> int:
         """The address of at least `size` bytes, for the work that is enqueued next.
@@ -127,7 +136,7 @@ class Device(AddressSpace):
 
     @abstractmethod
     def implementations(self, kind: str) -> Sequence[type[Any]]:
-        """The plan classes for "matmul" or "reorder", best first. The last takes every problem."""
+        """The plan classes for "matmul" or "reorder", best first. One must be generic."""
 
     @abstractmethod
     def versions(self) -> dict[str, str]:

@@ -65,8 +65,11 @@ def elementwise(device: KernelDevice, problem: Reorder) -> list[Kernel]:
         "code": builder.code(),
         "half": builder.size("half", 0),  # last, for the second launch to replace
     }
-    constants = {"BOX": box.size, "STORES_VECTORS": int(stores_vectors)}
-    constants |= builder.store(problem.dst.data)
+    constants = {
+        "BOX": box.size,
+        "STORES_VECTORS": int(stores_vectors),
+        **builder.store(problem.dst.data),
+    }
     kernel = builder.kernel("reorder", ceil_div(threads, THREADS), constants, holes)
     return [kernel] if stores_vectors else [kernel, replace(kernel, sizes=(*kernel.sizes[:-1], 1))]
 

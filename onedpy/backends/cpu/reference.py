@@ -38,7 +38,7 @@ class NumpyMath:
         self.dtype = dtype
 
     def erf(self, x: Array) -> Array:
-        values = np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size)
+        values: Array = np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size)
         return values.reshape(x.shape)
 
     def logistic(self, x: Array) -> Array:
@@ -113,7 +113,7 @@ class Evaluation:
         self.write(dst.data, epilogue.apply(stages, self.math, values, self.load))
 
     def _amax(self, values: Array, scales: Operand) -> Array:
-        amax = np.fmax(np.abs(np.broadcast_to(values, self.dims)), 0)
+        amax: Array = np.fmax(np.abs(np.broadcast_to(values, self.dims)), 0)
         if self.ends is not None:
             amax = np.where(self._live(self.problem.dst.data), amax, 0)
         for axis, extent in enumerate(self.dims):

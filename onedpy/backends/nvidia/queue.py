@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from importlib import resources
 from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver as cu
@@ -13,11 +14,16 @@ from onedpy.runtime.device import Launch, Marker, Queue
 if TYPE_CHECKING:
     from onedpy.backends.nvidia.device import CudaDevice
 
+HEAD_START = 1.5
+"""As a multiple of the time that the same work took, launches included."""
+_DELAY_SOURCE = resources.files(__package__).joinpath("delay.cu").read_text("utf-8")
+
 
 class CudaMarker(Marker):
-    def __init__(self, device: CudaDevice, stream: Any) -> None:
+    def __init__(self, device: CudaDevice, stream: Any, timed: bool = False) -> None:
+        flags = 0 if timed else cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
         with device.current():
-            self.event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            self.event = check(cu.cuEventCreate(flags))
             device.release_with(self, cu.cuEventDestroy, self.event)
             check(cu.cuEventRecord(self.event, stream))
 
@@ -73,6 +79,17 @@ class CudaQueue(Queue):
         with self.device.current():
             status, graph = check(cu.cuStreamGetCaptureInfo(self.native))[:2]
         return int(graph) if status else None
+
+    def seconds(self, work: Callable[[], None]) -> float:
+        # A short kernel takes less time than its launch, so the host is given a head start.
+        head_start = int(HEAD_START * super().seconds(work) * 1e9)
+        delay = self.device.function(_DELAY_SOURCE, "delay")
+        self.run([self.device.launcher(delay, 1, 1, (), (head_start,))])
+        start = CudaMarker(self.device, self.native, timed=True)
+        work()
+        end = CudaMarker(self.device, self.native, timed=True)
+        end.wait()
+        return float(check(cu.cuEventElapsedTime(start.event, end.event))) / 1e3
 
 
 def _finish(stream: Any) -> None:

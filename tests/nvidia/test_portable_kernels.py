@@ -1,0 +1,75 @@
+"""The portable kernels compile with NVRTC for each generation of card. No GPU is needed."""
+
+import pytest
+
+import onedpy as od
+from onedpy.backends.codegen.device import KernelDevice
+from onedpy.backends.codegen.matmul import GenericMatmul
+from onedpy.backends.codegen.reorder import GenericReorder
+
+pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
+
+from onedpy.backends.nvidia import nvrtc
+
+ARCHITECTURES = ["sm_75", "sm_80", "sm_90a", "sm_100"]
+ELF = b"\x7fELF"
+MD = od.MemoryDesc
+
+
+class Compiler(KernelDevice):
+    """A device that can build kernels, and nothing else."""
+
+    kind = "cuda"
+    dialect = nvrtc.DIALECT
+    allocate = upload = download = synchronize = queue = copy = fill = launcher = versions = None
+
+    def __init__(self, arch):
+        super().__init__(0)
+        self.arch = arch
+        self.built = []
+
+    def build(self, source, name):
+        assert nvrtc.cubin(source, self.arch, nvrtc.PORTABLE_OPTIONS).startswith(ELF)
+        self.built.append(name)
+
+    def implementations(self, kind):
+        return [GenericMatmul if kind == "matmul" else GenericReorder]
+
+
+def compiler(arch):
+    engine = object.__new__(od.Engine)
+    engine.device = Compiler(arch)
+    return engine
+
+
+def dynamic(**options):
+    return od.Attr(scales={"dst": od.Scales(dynamic=True, **options)})
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_kernel_compiles(arch):
+    engine, dims = compiler(arch), (300, 512)
+    src = MD(dims, "bf16")
+    od.reorder_pd(engine, MD(dims, "s8"), MD(dims, "s8", "col4_4r2_8c")).create()
+    od.reorder_pd(engine, src, MD(dims, "f8_e4m3"), dynamic(axes=(0,))).create()
+    od.reorder_pd(engine, src, MD(dims, "s4"), dynamic(axes=(1,), dtype="f16")).create()
+    attr = od.Attr(
+        scales={"weights": od.Scales(3, groups=(32, 1), dtype="e8m0")},
+        post_ops=[od.Eltwise("gelu_erf"), od.Sum(), od.Binary("max", MD((1, 70), "f64"))],
+    )
+    weights = MD((8, 512, 70), "f4_e2m1")
+    od.grouped_matmul_pd(engine, src, weights, MD((300, 70), "f8_e5m2"), attr).create()
+    assert engine.device.built == ["reorder", "quantize", "amax", "reorder", "matmul"]
+
+
+def test_source_does_not_depend_on_sizes():
+    engine = compiler("sm_80")
+    for m in (2, 17, 64, 1000, 4099):
+        od.reorder_pd(engine, MD((m, 384), "f32"), MD((m, 384), "s8"), dynamic(axes=(0,))).create()
+        od.matmul_pd(engine, MD((m, 384), "s8"), MD((384, m), "s8"), MD((m, m), "s32")).create()
+    assert engine.device.built == ["quantize", "matmul"]
+
+
+def test_a_compiler_error_carries_the_log():
+    with pytest.raises(od.BackendError, match="undeclared_name"):
+        nvrtc.cubin('extern "C" __global__ void k() { undeclared_name(); }', "sm_80")
