@@ -1,0 +1,1 @@
+"""The SYCL engine, on dpctl."""

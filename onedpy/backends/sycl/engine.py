@@ -1,0 +1,20 @@
+"""The SYCL engine's implementation lists."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from onedpy.backends.codegen.matmul import GenericMatmul
+from onedpy.backends.codegen.reorder import GenericReorder
+from onedpy.backends.sycl.device import SyclDevice
+
+
+class SyclEngine(SyclDevice):
+    def implementations(self, kind: str) -> Sequence[type[Any]]:
+        if kind == "reorder":
+            return (GenericReorder,)
+        return (GenericMatmul,)
+
+
+open_device = SyclEngine
