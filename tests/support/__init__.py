@@ -1,0 +1,40 @@
+"""What the tests share. Types, layouts and arithmetic here use nothing of onedpy's.
+
+    layer = Matmul("s8:s8:bf16", "ab:ba:ab", bias=Param(-1), post_ops=[Eltwise("gelu_tanh")])
+    check(engine, layer, "1x64:64x48", "130x200:200x77")
+
+runs every implementation that takes the problem against the float64 oracle.
+"""
+
+from tests.support.cases import (
+    Binary,
+    Eltwise,
+    GroupedMatmul,
+    Matmul,
+    Param,
+    PRelu,
+    Reorder,
+    Select,
+    Sum,
+)
+from tests.support.harness import Trial, check, implementations, run_python, window
+from tests.support.layouts import Gaps, Tensor
+
+__all__ = [
+    "Binary",
+    "Eltwise",
+    "Gaps",
+    "GroupedMatmul",
+    "Matmul",
+    "PRelu",
+    "Param",
+    "Reorder",
+    "Select",
+    "Sum",
+    "Tensor",
+    "Trial",
+    "check",
+    "implementations",
+    "run_python",
+    "window",
+]

@@ -1,0 +1,75 @@
+"""Random arguments that use each type's whole range and keep the results in a telling one."""
+
+import numpy as np
+
+from tests.support.cases import Sum
+from tests.support.formats import FORMATS, is_integer
+
+
+def _rms(values):
+    values = values[np.isfinite(values)]
+    return float(np.sqrt(np.mean(values**2))) if values.any() else 1.0
+
+
+def _scales(rng, tensor, typical):
+    format = FORMATS[tensor.dtype]
+    if tensor.dtype == "e8m0":
+        return format.convert(typical * rng.uniform(0.25, 4, tensor.dims))
+    typical = np.clip(typical, 16 * format.smallest, format.largest / 2)
+    return format.convert(typical * rng.uniform(0.5, 1.5, tensor.dims))
+
+
+def _zero_points(rng, tensor, owner_type):
+    own, owner = FORMATS[tensor.dtype], FORMATS[owner_type]
+    lowest, largest = max(own.lowest, owner.lowest, -128), min(own.largest, owner.largest, 255)
+    return rng.integers(lowest, largest, tensor.dims, endpoint=True).astype(np.float64)
+
+
+def sum_type(case):
+    """The type in which a sum reads dst, or None without a sum."""
+    sums = [op for op in case.post_ops if isinstance(op, Sum)]
+    return (sums[0].dtype or case.dtype("dst")) if sums else None
+
+
+def inputs(case, tensors, given, rng, small):
+    """Every input but dst's scales. With `small`, data are integers within 3: sums are exact."""
+    data = {
+        name: np.broadcast_to(np.asarray(values, np.float64), tensors[name].dims)
+        for name, values in given.items()
+    }
+
+    def draw(dtype, dims):
+        if small and dtype != "e8m0":
+            return FORMATS[dtype].convert(rng.integers(-3, 4, dims))
+        return FORMATS[dtype].random(rng, dims)
+
+    for name, tensor in tensors.items():
+        owner = name.split("_")[0]
+        if name in data or name == "dst_scales":
+            continue
+        if name == "dst":
+            if sum_type(case):
+                data[name] = draw(sum_type(case), tensor.dims)
+        elif name == "offsets":
+            rows = tensors["dst"].dims[0]
+            data[name] = np.sort(rng.integers(0, rows + 1, tensor.dims)).astype(np.float64)
+        elif name.endswith("_scales"):
+            terms = max(tensors["src"].dims[-1], 1) if owner == "weights" else 1
+            data[name] = _scales(rng, tensor, 1 / (_rms(data[owner]) * terms**0.5))
+        elif name.endswith("_zero_points"):
+            zero_points = _zero_points(rng, tensor, case.dtype(owner))
+            data[name] = np.fmod(zero_points, 4) if small or owner == "dst" else zero_points
+        elif name.endswith("_condition"):
+            data[name] = rng.choice([0.0, 0.0, 0.0, 1.0, 2.0, -128.0], tensor.dims)
+        elif tensor.dtype == "s32" and name != "src" and not small:
+            data[name] = rng.integers(-1000, 1000, tensor.dims).astype(np.float64)
+        else:
+            data[name] = draw(tensor.dtype, tensor.dims)
+    return data
+
+
+def dst_scales(case, tensor, result, rng):
+    """Scales under which a few results saturate a narrow dst, and most do not."""
+    dst = FORMATS[case.dtype("dst")]
+    narrow = dst.bits <= 8 or is_integer(case.dtype("dst"))
+    return _scales(rng, tensor, _rms(result) / (min(dst.largest, 1000) / 2.5 if narrow else 1))

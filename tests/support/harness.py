@@ -1,0 +1,249 @@
+"""Runs a case on every implementation, over poisoned memory, and judges it by the oracle."""
+
+import functools
+import math
+import os
+import subprocess
+import sys
+import textwrap
+import zlib
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import onedpy as od
+from tests.support import filling, oracle
+from tests.support.formats import FORMATS, to_bytes, to_codes
+from tests.support.layouts import round_up
+
+ROOT = Path(__file__).parents[2]
+POISON = 0xFF  # NaN in most float types, so reading it shows as well as leaving it
+GUARD = 256  # poisoned bytes on either side of an output
+
+impl_filter = ""  # set by `--impl`
+
+
+def implementations(pd):
+    """`pd` and every later implementation that takes its problem."""
+    found = []
+    while pd is not None:
+        if impl_filter in pd.impl:
+            found.append(pd)
+        pd = pd.next_impl()
+    if not found:
+        pytest.skip(f"no implementation named {impl_filter!r} takes this problem")
+    return found
+
+
+def run_python(code, *, env=None, timeout=300):
+    """Run `code` in a new interpreter, which must succeed."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        cwd=ROOT,
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def window(block, desc, offset=0):
+    """A `Memory` of `desc` over the bytes of `block`, another `Memory`, from `offset` on."""
+    whole = block.buffer
+    part = whole._replace(address=whole.address + offset, size=whole.size - offset)
+    return od.Memory(desc, block.engine, part)
+
+
+@functools.cache
+def _stream(engine):
+    return od.Stream(engine)
+
+
+class Buffer:
+    """Memory whose bytes are laid out and read back by the tests' own formulas."""
+
+    def __init__(self, engine, desc, tensor=None, values=None, *, output=False, shift=0):
+        self.desc, self.tensor = desc, tensor
+        self.start = GUARD * output + shift if desc.size else 0
+        self.image = np.full(self.start + desc.size + GUARD * output, POISON, np.uint8)
+        if tensor is not None:
+            self.offsets = self._offsets()
+            codes = to_codes(self.image[self.start : self.start + desc.size].copy(), tensor.dtype)
+            if not output and tensor.strides is None:
+                codes[:] = 0
+            if values is not None:
+                codes[self.offsets] = FORMATS[tensor.dtype].encode(values)
+            self.image[self.start : self.start + desc.size] = to_bytes(codes, tensor.dtype)
+        if self.start:
+            self.block = od.Memory(od.MemoryDesc(self.image.shape, "u8"), engine)
+            self.memory = window(self.block, desc, self.start)
+        else:
+            self.image = self.image[: desc.size]
+            self.block = self.memory = od.Memory(desc, engine)
+        self.block.write_bytes(self.image)
+
+    def _offsets(self):
+        if self.tensor.layout != "any":
+            return self.tensor.placement()[0]
+        # The layout is the implementation's secret: number the cells, two bits at a time, and ask.
+        format, probe = FORMATS[self.tensor.dtype], od.Memory(self.desc, od.Engine("cpu"))
+        cells = np.arange(self.desc.size * 8 // format.bits)
+        offsets = np.zeros(self.tensor.dims, np.int64)
+        digits = np.array([1.0, 2.0, 4.0, 6.0 if format.bits == 4 else 8.0])
+        for shift in range(0, len(cells).bit_length(), 2):
+            probe.write_bytes(
+                to_bytes(format.encode(digits)[cells >> shift & 3], self.tensor.dtype)
+            )
+            offsets |= np.searchsorted(digits, probe.numpy().astype(np.float64)) << shift
+        return offsets
+
+    def read_bytes(self):
+        image, end = self.block.read_bytes(), self.start + self.desc.size
+        outside = np.concatenate([image[: self.start], image[end:]])
+        assert (outside == POISON).all(), "bytes outside a buffer were written"
+        return image[self.start : end].copy()
+
+    def read(self):
+        """The logical values, once the padding has proved to be zero and the gaps untouched."""
+        format = FORMATS[self.tensor.dtype]
+        codes = to_codes(self.read_bytes(), self.tensor.dtype)
+        rest = np.ones(len(codes), bool)
+        rest[self.offsets] = False
+        if self.tensor.strides is not None:
+            assert (codes[rest] == 2**format.bits - 1).all(), "gaps between strides were written"
+        elif self.tensor.layout != "any" or math.prod(self.desc.padded_dims) == len(codes):
+            rest[math.prod(self.desc.padded_dims) :] = False  # half of an odd last byte
+            assert not codes[rest].any(), "padding is not zero"
+        return format.decode(codes[self.offsets])
+
+
+class Trial:
+    """One case at one shape, with its arguments and what the oracle makes of them.
+
+    `data` fixes arguments by name, broadcast to their dims; the rest are random. With `small` they
+    are small integers. `shift` moves every argument that many elements off its alignment.
+    """
+
+    def __init__(self, engine, case, shape, data=None, *, small=False, shift=0, seed=0):
+        self.engine, self.case, self.shape, self.shift = engine, case, shape, shift
+        self.tensors = case.tensors(shape)
+        rng = np.random.default_rng([seed, zlib.crc32(shape.encode())])
+        self.data = filling.inputs(case, self.tensors, data or {}, rng, small)
+        self.dynamic = "dst" in case.scales and case.scales["dst"].dynamic
+        self.result = oracle.before_quantisation(case, self.data, engine.kind in ("cuda", "hip"))
+        if "dst" in case.scales and not self.dynamic and "dst_scales" not in self.data:
+            tensor = self.tensors["dst_scales"]
+            self.data["dst_scales"] = filling.dst_scales(case, tensor, self.result.hi, rng)
+        self._inputs = {}
+
+    def pd(self, impl=None):
+        return self.case.pd(self.engine, self.shape, impl)
+
+    def desc(self, pd, name):
+        """An argument's descriptor, with `any` resolved by `pd` and runtime dims by the shape."""
+        tensor = self.tensors.get(name)
+        if tensor is not None and tensor.layout != "any":
+            return tensor.desc()
+        main = [name for name in self.case.MAIN if self.tensors[name].layout != "any"]
+        actual = {name: self.tensors[name].desc() for name in main} if self.case.runtime else {}
+        return pd.desc(name, **actual)
+
+    def bind(self, pd):
+        """Arguments for `pd`, with freshly poisoned outputs, and the buffers behind them."""
+        buffers = {}
+        for name, tensor in self.tensors.items():
+            desc, values = self.desc(pd, name), self.data.get(name)
+            shift = self.shift * round_up(FORMATS[tensor.dtype].bits, 8) // 8
+            if name == "dst" and values is not None:
+                stored = FORMATS[filling.sum_type(self.case) or tensor.dtype].encode(values)
+                values = FORMATS[tensor.dtype].decode(stored)
+            if name == "dst" or (name == "dst_scales" and self.dynamic):
+                buffers[name] = Buffer(self.engine, desc, tensor, values, output=True, shift=shift)
+                continue
+            if (name, desc) not in self._inputs:
+                self._inputs[name, desc] = Buffer(self.engine, desc, tensor, values, shift=shift)
+            buffers[name] = self._inputs[name, desc]
+        if self.case.options.get("scratchpad", "user") == "user":
+            desc = self.desc(pd, "scratchpad")
+            buffers["scratchpad"] = Buffer(self.engine, desc, output=True, shift=self.shift)
+        return {name: buffer.memory for name, buffer in buffers.items()}, buffers
+
+    def verify(self, buffers):
+        """Judge the outputs of a finished execution, and return them by name."""
+        outputs = {"dst": buffers["dst"].read()}
+        if "scratchpad" in buffers:
+            buffers["scratchpad"].read_bytes()
+        if outputs["dst"].size == 0:
+            return outputs
+        if self.dynamic:
+            outputs["dst_scales"] = buffers["dst_scales"].read()
+            expected = oracle.dynamic_scales(self.case, self.result)
+            _compare("dst_scales", outputs["dst_scales"], expected)
+        expected = oracle.quantise(self.case, self.data | outputs, self.result)
+        if "offsets" in self.data:
+            expected = self._keep_unowned_rows(expected, buffers["dst"])
+        _compare("dst", outputs["dst"], expected)
+        return outputs
+
+    def _keep_unowned_rows(self, expected, dst):
+        offsets, dtype = self.data["offsets"], dst.tensor.dtype
+        owned = (oracle.experts_of_rows(offsets, len(expected.lo)) < len(offsets))[:, None]
+        codes = to_codes(dst.image[dst.start : dst.start + dst.desc.size].copy(), dtype)
+        old = FORMATS[dtype].decode(codes[dst.offsets])
+        lo, hi = np.where(owned, expected.lo, old), np.where(owned, expected.hi, old)
+        return replace(expected, lo=lo, hi=hi, known=expected.known | ~owned)
+
+    def run(self, pd, primitive=None, stream=None):
+        """Execute, verify, and return the outputs by name."""
+        stream = stream or _stream(self.engine)
+        args, buffers = self.bind(pd)
+        (primitive or pd.create()).execute(stream, args)
+        stream.wait()
+        return self.verify(buffers)
+
+
+def _compare(name, values, expected):
+    known = np.broadcast_to(expected.known, values.shape)
+    if known.size >= 64 and known.mean() < 0.25:
+        raise ValueError(f"the specification says too little about this {name} to test it")
+    wrong = np.argwhere(~expected.admits(values))
+    if len(wrong):
+        examples = "; ".join(
+            f"{list(index)} is {values[index]:.9g}, "
+            f"not in [{expected.lo[index]:.9g}, {expected.hi[index]:.9g}]"
+            for index in map(tuple, wrong[[0, len(wrong) // 2, -1]].tolist())
+        )
+        raise AssertionError(f"{len(wrong)} of {values.size} in {name} are wrong: {examples}")
+
+
+def check(engine, case, *shapes, data=None, expect=None, impl=None, **trial_options):
+    """Verify `case` at each shape on every implementation that takes it.
+
+    `expect` is dst's exact value, where the test knows it. One primitive serves all the shapes that
+    its runtime dims allow. Returns {implementation: outputs by name} for the last shape.
+    """
+    failures, primitives = [], {}
+    for shape in shapes:
+        trial, outputs = Trial(engine, case, shape, data, **trial_options), {}
+        descs = case.descs(shape)
+        key = tuple(descs[name] for name in case.MAIN)
+        if key not in primitives:
+            primitives[key] = [(pd, pd.create()) for pd in implementations(trial.pd(impl))]
+        for pd, primitive in primitives[key]:
+            try:
+                outputs[pd.impl] = trial.run(pd, primitive)
+                if expect is not None:
+                    dst = outputs[pd.impl]["dst"]
+                    _compare("dst", dst, oracle.exactly(np.broadcast_to(expect, dst.shape)))
+            except AssertionError as failure:
+                failures.append(f"{pd.impl} at {shape}: {str(failure).splitlines()[0]}")
+            except Exception as error:
+                error.add_note("\n".join([*failures, f"raised by {pd.impl} at {shape}: {case}"]))
+                raise
+    if failures:
+        raise AssertionError("\n".join([str(case), *failures]))
+    return outputs
