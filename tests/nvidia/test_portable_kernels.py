@@ -59,7 +59,7 @@ def test_every_kernel_compiles(arch):
     )
     weights = MD((8, 512, 70), "f4_e2m1")
     od.grouped_matmul_pd(engine, src, weights, MD((300, 70), "f8_e5m2"), attr).create()
-    assert engine.device.built == ["reorder", "quantize", "amax", "reorder", "matmul"]
+    assert engine.device.built == ["reorder", "quantize", "amax", "amax", "reorder", "matmul"]
 
 
 def test_source_does_not_depend_on_sizes():
