@@ -1,0 +1,58 @@
+"""The prefixes of an epilogue that fit a BLAS call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onedpy.backends.blas.gemm import Epilogue, stride
+from onedpy.primitives.epilogue import Accumulate, Activate, Combine, Stage
+from onedpy.primitives.operand import Operand
+
+
+def prefixes(stages: Sequence[Stage], dst: Operand, extents: tuple[int, int]) -> list[Epilogue]:
+    """Entry i does the first i stages, for a row-major result [M, N] of the given extents."""
+    found = [Epilogue()]
+    for stage in stages:
+        longer = _extend(found[-1], stage, dst, extents)
+        if longer is None:
+            break
+        found.append(longer)
+    return found
+
+
+def _extend(
+    so_far: Epilogue, stage: Stage, dst: Operand, extents: tuple[int, int]
+) -> Epilogue | None:
+    m, n = extents
+
+    def can_be_c(operand: Operand) -> bool:
+        return not so_far.addend and operand.desc == dst.desc
+
+    if so_far.activation:
+        return None
+    match stage:
+        case Combine("mul", scales) if not (so_far.addend or so_far.bias):
+            is_scalar = _is_vector(scales, -1, 1)
+            if not so_far.b_scales and (is_scalar or _is_vector(scales, -2, m)):
+                return replace(so_far, b_scales=scales)
+            if not so_far.a_scales and (is_scalar or _is_vector(scales, -1, n)):
+                return replace(so_far, a_scales=scales)
+        case Combine("add", bias) if not so_far.bias and _is_vector(bias, -1, n):
+            return replace(so_far, bias=bias)
+        case Combine("add", residual) if can_be_c(residual):
+            return replace(so_far, addend=residual.name, beta=1.0)
+        case Accumulate(old, scale, zero_point=0) if can_be_c(old):
+            return replace(so_far, addend=old.name, beta=scale)
+        case Activate():
+            return replace(so_far, activation=stage)
+    return None
+
+
+def _is_vector(operand: Operand, axis: int, length: int) -> bool:
+    """Whether an operand is `length` adjacent values along one axis, and 1 along the others."""
+    dims = [1] * operand.desc.rank
+    dims[axis] = length
+    if list(operand.dims) != dims:
+        return False
+    return length == 1 or stride(operand.desc, axis, length) == 1 == operand.group(axis)

@@ -1,0 +1,259 @@
+"""The matmul plan that a BLAS library subclasses."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any, TypeVar
+
+from onedpy.backends.blas import batch, fusion
+from onedpy.backends.blas.gemm import A, B, D, Epilogue, Gemm, flipped
+from onedpy.backends.blas.mode import Mode, admissible, fits_s8
+from onedpy.backends.blas.staging import Shapes, Staging
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dtypes import DataType
+from onedpy.memory.layout import round_up
+from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives.epilogue import Activate, Correction
+from onedpy.primitives.operand import Operand, Quantized
+from onedpy.primitives.plan import Decline, Plan, Step, max_workspace, require
+from onedpy.primitives.problem import Matmul
+from onedpy.runtime.device import Device
+
+WORTH_ALIGNING = 256
+"""From this M, N and K on, a copy costs less than a kernel for misaligned operands loses."""
+MAX_S8_DEPTH = 2**31 // 128**2
+"""From this K on, a sum of s8 products can overflow s32."""
+U8_SHIFT = -128
+# What a split along K may need: so many partial results, of whole tiles, in f32.
+SPLITS, TILE = 16, 128
+
+Dev = TypeVar("Dev", bound=Device)
+
+
+class BlasMatmul(Plan[Dev, Matmul]):
+    """Any matmul but a grouped one, as calls of a library with reorders before and after.
+
+    It tries each mode that is exact enough, and in each the longest epilogue first, until `call`
+    accepts.
+    """
+
+    def __init__(self, device: Dev, problem: Matmul) -> None:
+        super().__init__(device, problem)
+        require(not problem.offsets, "the experts' rows are known only on the device")
+        require(
+            problem.is_integer or not problem.attr.batch_invariant,
+            "batch_invariant: the order of its float sums depends on M",
+        )
+        self.is_runtime = any(operand.desc.is_runtime for operand in problem.operands)
+        self._admissible(problem)
+
+    @abstractmethod
+    def modes(self) -> Sequence[Mode]:
+        """What the library multiplies on this device, fastest first."""
+
+    @abstractmethod
+    def call(self, gemm: Gemm, scratch: Scratchpad) -> Sequence[Step]:
+        """The steps of one call, in a mode of `modes`. Raises Decline if the library has none.
+
+        It must honour `self.problem.attr`'s accumulation and determinism.
+        """
+
+    def workspace_limit(self, gemm: Gemm) -> int:
+        """The most workspace that the library's heuristic may count on."""
+        if not self.is_runtime:
+            return max_workspace()
+        tiles = round_up(gemm.m, TILE) * round_up(gemm.n, TILE) * gemm.batch
+        return min(max_workspace(), DataType.f32.nbytes(SPLITS * tiles))
+
+    def book_workspace(self, scratch: Scratchpad, gemm: Gemm, needed: int) -> str:
+        """What the algorithm needs; with runtime dims the limit, which never shrinks with them."""
+        return scratch.book("workspace", self.workspace_limit(gemm) if self.is_runtime else needed)
+
+    def layout(self, operand: Operand) -> MemoryDesc:
+        mode = self._admissible(self.problem)[0]
+        shapes = Shapes(mode, mode.fast_alignment)
+        for role, tensor in ((A, self.problem.weights), (B, self.problem.src)):
+            dims = (tensor.desc.mT if role == A else tensor.desc).dims
+            if operand.name == tensor.data.name:
+                desc = shapes.layout(role, dims, operand.dtype)
+            elif operand == tensor.scales and mode.block_scales:
+                desc = shapes.scales_layout(role, dims, mode.block_scales)
+            else:
+                continue
+            if (desc := desc.mT if role == A else desc).dims == operand.dims:
+                return desc
+        if operand.name == self.problem.dst.data.name and mode.orders:
+            return shapes.layout(D, operand.desc.mT.dims, operand.dtype).mT
+        return super().layout(operand)
+
+    def schedule(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
+        booked, reasons = len(scratch.bookings), []
+        for mode in self._admissible(problem):
+            for is_evened in (False, True) if problem.batch and not mode.block_scales else (False,):
+                try:
+                    return self._schedule(mode, problem, scratch, is_evened)
+                except Decline as reason:
+                    scratch.rewind(booked)
+                    reasons.append(reason)
+        raise reasons[0]
+
+    def _admissible(self, problem: Matmul) -> list[Mode]:
+        modes = admissible(self.modes(), problem)
+        types = f"{problem.src.dtype} × {problem.weights.dtype}"
+        require(modes, f"it has no arithmetic that is exact enough for {types} as quantised here")
+        return modes
+
+    def _schedule(
+        self, mode: Mode, problem: Matmul, scratch: Scratchpad, is_evened: bool
+    ) -> list[Step]:
+        declared = self.problem
+        if not mode.orders and (_is_column_major(declared) or _is_column_major(problem)):
+            declared, problem = _transposed(declared), _transposed(problem)
+            mode = replace(mode, inputs=mode.inputs[::-1])
+        is_large = min(problem.m, problem.n, problem.k) >= WORTH_ALIGNING
+        shapes = Shapes(mode, mode.fast_alignment if is_large else mode.alignment)
+        descs = declared.weights.desc.mT, declared.src.desc, declared.dst.desc.mT
+        unsettled = [role for role, desc in enumerate(descs) if not shapes.is_settled(role, desc)]
+        staging = Staging(
+            self.device, shapes, scratch, unsettled, problem.batch if is_evened else None
+        )
+
+        tensors = _flip(problem.weights), problem.src
+        correction = None
+        if mode.accumulator is DataType.s32:
+            inputs, correction = self._integers(staging, tensors)
+        elif wanted := mode.block_scales:
+            inputs = [staging.input(role, Quantized(t.data)) for role, t in enumerate(tensors)]
+            inputs += [staging.block_scales(role, t, wanted) for role, t in enumerate(tensors)]
+        else:
+            inputs = [staging.input(role, tensor) for role, tensor in enumerate(tensors)]
+        self._finish(staging, problem, inputs, correction)
+        return staging.steps
+
+    def _integers(
+        self, staging: Staging, tensors: Sequence[Quantized]
+    ) -> tuple[list[Operand], Correction | None]:
+        """Both inputs as s8, and what turns the sums of those into the exact ones."""
+        k = tensors[A].desc.dims[-1]
+        require(k < MAX_S8_DEPTH, f"sums of {k} products can overflow s32")
+        inputs, zeros, shifts = [], [], []
+        for role, tensor in enumerate(tensors):
+            is_whole = fits_s8(tensor)
+            shift = U8_SHIFT if tensor.dtype is DataType.u8 else 0
+            stages = (Activate("linear", 1.0, shift),) if shift else ()
+            inputs.append(
+                staging.input(role, tensor if is_whole else Quantized(tensor.data), stages)
+            )
+            zeros.append(None if is_whole else tensor.zero_points)
+            shifts.append(shift)
+
+        def sums(role: int, other: int) -> Operand | None:
+            if not (zeros[other] or shifts[other]):
+                return None
+            pair = [inputs[role], staging.ones(other, inputs[role])][:: other - role]
+            dims = (*inputs[role].dims[:-2], pair[A].dims[-2], pair[B].dims[-2])
+            name = f"{'ab'[role]}_sums"
+            result = staging.accumulator(name, dims)
+            self._multiply(staging, name, pair, result, Epilogue())
+            return _values(result)
+
+        if not any((*zeros, *shifts)):
+            return inputs, None
+        return inputs, Correction(
+            k,
+            src_sums=sums(B, A),
+            weights_sums=sums(A, B),
+            src_zero_points=zeros[B],
+            weights_zero_points=_flip(zeros[A]),
+            src_shift=shifts[B],
+            weights_shift=shifts[A],
+        )
+
+    def _finish(
+        self,
+        staging: Staging,
+        problem: Matmul,
+        inputs: list[Operand],
+        correction: Correction | None,
+    ) -> None:
+        """Multiply straight into dst if the library can do it all, or else into scratch."""
+        shapes, dst = staging.shapes, flipped(problem.dst.data)
+        n, m = shapes.extents(D, dst.dims)
+        epilogues = fusion.prefixes(() if correction else problem.stages, problem.dst.data, (m, n))
+        # Integer products of zero padding are the zeros that dst's padding must hold.
+        has_own_padding = dst.desc.padded_dims != dst.dims
+        is_filled = dst.desc.padded_dims == (*dst.dims[:-2], n, m) and not (
+            has_own_padding and (problem.stages or not problem.is_integer)
+        )
+        is_whole = len(epilogues) > len(problem.stages) and problem.dst.is_bare and not correction
+        is_direct = is_whole and is_filled and staging.batch is None and shapes.view(D, dst)
+        if is_direct and self._attempt(staging, inputs, dst, epilogues[-1]):
+            if D in staging.unsettled:
+                staging.accumulator("d", dst.dims)
+            return
+        sums = staging.accumulator("d", dst.dims)
+        done = len(epilogues) - 1
+        while done and (
+            epilogues[done].addend or not self._attempt(staging, inputs, sums, epilogues[done])
+        ):
+            done -= 1
+        if not done:
+            self._multiply(staging, "product", inputs, sums, Epilogue())
+        rest = replace(problem, stages=problem.stages[done:])
+        staging.reorder("finish", rest.finish(_values(sums), correction))
+
+    def _attempt(
+        self, staging: Staging, inputs: Sequence[Operand], dst: Operand, epilogue: Epilogue
+    ) -> bool:
+        booked = len(staging.scratch.bookings)
+        try:
+            self._multiply(staging, "product", inputs, dst, epilogue)
+        except Decline:
+            staging.scratch.rewind(booked)
+            return False
+        return True
+
+    def _multiply(
+        self,
+        staging: Staging,
+        name: str,
+        inputs: Sequence[Operand],
+        dst: Operand,
+        epilogue: Epilogue,
+    ) -> None:
+        """`inputs` are A and B, then their block scales if the mode has any."""
+        operands = *inputs[:2], dst, *inputs[2:]
+        a, b, d = (staging.shapes.view(role, operands[role]) for role in (A, B, D))
+        assert a and b and d
+        scales = (inputs[2].name, inputs[3].name) if inputs[2:] else None
+        gemm = Gemm(staging.shapes.mode, a, b, d, epilogue=epilogue, block_scales=scales)
+        gemm, shifts = batch.arrange(gemm, operands)
+        steps = self.call(gemm, staging.scratch.nested(name))
+        staging.steps += [batch.Shifted(step, shift) for shift in shifts for step in steps]
+
+
+def _values(accumulator: Operand) -> Operand:
+    """D as [M, N], without its padding, which need not hold zeros."""
+    desc = accumulator.desc.mT
+    return Operand(accumulator.name, MemoryDesc.from_axes(desc.dims, desc.dtype, desc.axes))
+
+
+def _is_column_major(problem: Matmul) -> bool:
+    strides = problem.dst.desc.strides
+    return strides is not None and strides[-2] == 1 != strides[-1]
+
+
+def _transposed(problem: Matmul) -> Matmul:
+    """dstᵀ = weightsᵀ × srcᵀ, over the same bytes."""
+    src, weights, dst, *stages = map(_flip, (*problem.inputs, problem.dst, *problem.stages))
+    return replace(problem, src=weights, weights=src, dst=dst, stages=tuple(stages))
+
+
+def _flip(holder: Any) -> Any:
+    """An operand, a tensor or a stage, with the last two dims of every operand swapped."""
+    if holder is None or isinstance(holder, Operand):
+        return holder and flipped(holder)
+    parts = {field.name: getattr(holder, field.name) for field in fields(holder)}
+    return replace(holder, **{k: flipped(v) for k, v in parts.items() if isinstance(v, Operand)})
