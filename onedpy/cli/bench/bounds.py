@@ -63,7 +63,12 @@ class Bounds:
 
     def stored_as(self, format_: Format) -> "Bounds":
         low = format_.round(self.low)
-        return Bounds(low, low if self.is_exact else format_.round(self.high), self.free)
+        if self.is_exact:
+            return Bounds(low, low, self.free)
+        high = format_.round(self.high)
+        if format_.name == "e8m0":  # it drops the sign, which turns negative bounds round
+            low, high = np.minimum(low, high), np.maximum(low, high)
+        return Bounds(low, high, self.free)
 
     def excludes(self, values: Array) -> Array:
         inside = (self.low <= values) & (values <= self.high)

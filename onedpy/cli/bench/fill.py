@@ -23,6 +23,7 @@ _REORDERED = (0, 0.25, 0.5, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 16, 64, 100)
 _F32_INTEGERS = 2**24
 _ACTIVATION_RANGE = 8  # beyond this most activations are flat or straight
 _FEWEST_TERMS = 2
+_FEWEST_WITH_ZEROS = 8  # a zero in a smaller factor would wipe out much of the result
 _RELAXED_TERMS = 64  # the error bound of a narrow accumulator grows with the terms
 
 
@@ -106,7 +107,7 @@ class _Filler:
         src, dst = (self.problem.tensors[name].format for name in ("src", "dst"))
         ends = [min(format_.largest, 2.0**31) for format_ in (src, dst)]
         magnitudes = np.array([*_REORDERED, *ends, ends[1] + 1])
-        choices = src.round(np.concatenate([magnitudes, -magnitudes]))
+        choices = src.round(np.concatenate([magnitudes, -magnitudes[::2], -magnitudes[-3:]]))
         self._draw("src", np.unique(choices[np.isfinite(choices)]).tolist())
 
     def _fill_factors(self, dense: bool) -> None:
@@ -119,6 +120,8 @@ class _Filler:
         for name, choices in ranges.items():
             size = min(tensors[name].elements, _PERIOD)
             period = self.rng.integers(choices[0], choices[-1] + 1, size, np.int16)
+            if size < _FEWEST_WITH_ZEROS:
+                period[period == 0] = choices[-1]
             if name == thinned and density < 1:
                 period *= self.rng.random(size, np.float32) < density
             if f"{name}_zero_points" in tensors and tensors[name].format.is_integer:

@@ -30,14 +30,14 @@ class Format:
             x = np.where(np.isnan(x), 0.0, x)
         if self.is_integer:
             whole: Array = np.rint(x).clip(self.lowest, self.largest).astype(np.int32)
-            return whole.astype(self.numpy)
+            return np.asarray(whole, self.numpy)
         if self.bits == 64:
             return x
-        if self.bits <= 8:
+        if self.bits <= 8 and self.name != "e8m0":
             x = x.clip(self.lowest, self.largest)
         with np.errstate(over="ignore"):
             single = x.astype(np.float32)
-            if self.name == "e8m0":
+            if self.name == "e8m0":  # just the exponent
                 return (single.view(np.uint32) >> 23).astype(np.uint8).view(self.numpy)
             return single.astype(self.numpy, copy=False)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+import ml_dtypes
 import numpy as np
 
 from onedpy.cli.bench.bounds import Bounds
@@ -176,6 +177,6 @@ def _scale_for(amax: Array, scale: Format, data: Format) -> Array:
     if scale.name == "e8m0":
         exponent = np.floor(np.log2(amax)) - math.floor(math.log2(data.largest))
         return np.asarray(np.exp2(exponent.clip(-127, 127)))
-    if scale.name == "f8_e4m3":
-        return scale.round((amax / data.largest).clip(min=2.0**-9))
-    return scale.round(np.where(amax == 0, 1, amax / data.largest))
+    smallest = float(ml_dtypes.finfo(scale.numpy).smallest_subnormal)
+    ratio = (amax / data.largest).clip(smallest, scale.largest)
+    return scale.round(ratio if scale.name == "f8_e4m3" else np.where(amax == 0, 1, ratio))

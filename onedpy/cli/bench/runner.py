@@ -112,7 +112,7 @@ def _run(case: Case, outcome: Outcome) -> None:
     problem = lay_out(case)
     stream = stream_for(*case["engine"])
     start = time.perf_counter()
-    pd = _choose(describe(problem, stream.engine), case)
+    pd = choose_implementation(describe(problem, stream.engine), case)
     outcome.impl = pd.impl
     primitive = pd.create()
     outcome.create_seconds = time.perf_counter() - start
@@ -151,7 +151,7 @@ def _run(case: Case, outcome: Outcome) -> None:
         outcome.bytes_moved = (bits + problem.reads_dst * dst.elements * dst.format.bits) // 8
 
 
-def _choose(pd: od.PrimitiveDesc, case: Case) -> od.PrimitiveDesc:
+def choose_implementation(pd: od.PrimitiveDesc, case: Case) -> od.PrimitiveDesc:
     """Apply --impl and --skip-impl, in which `ref` is the last implementation of the list."""
     wanted = case["global-impl"] or case["impl"]
     unwanted = case["global-skip-impl"] or case["skip-impl"]

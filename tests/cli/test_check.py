@@ -1,0 +1,142 @@
+"""--mode=C passes right results, and fails wrong ones however slight the fault."""
+
+import numpy as np
+import pytest
+
+import onedpy as od
+from onedpy.cli.bench import problem
+from onedpy.cli.bench.bounds import Bounds
+
+SHAPE = "9x96:96x40"
+QUANTIZED = (
+    "--dt=u8:s4:bf16 --attr-scales=src:per_tensor:f16:1x32+wei:per_oc+dst:common:2 "
+    "--attr-zero-points=src:host_scalar:2:u8+wei:per_ocic:s4:32x1 --bia-dt=f32"
+)
+MX = "--dt=f8_e4m3 --attr-scales=wei:mx:e8m0:32x1+dst:mx:e8m0:1x32"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"--matmul {QUANTIZED} --attr-post-ops=sum:0.3:1+gelu_erf+round+ge:s8:2+sub:f32:3 {SHAPE}",
+        f"--matmul {MX} --attr-post-ops=swish:1+select:f16.per_oc --attr-scratchpad=user {SHAPE}",
+        f"--matmul --dt=f4_e2m1 --attr-scales=dst:dynamic_fp:f8_e4m3:1x16 --dtag=AB8a16b {SHAPE}",
+        "--matmul --dt=bf16:u4:f32 --attr-scales=wei:common:0.3 --attr-post-ops=sqrt+prelu:4 "
+        "--runtime_dims_masks=3:1 --bia-dt=bf16 --bia_mask=6 --strides=::99x9x1 2x5x33:2x33x7",
+        "--matmul --dt=f16:s8:f16 --grouped=0:3:4+0+9 --bia-dt=f16 --attr-scales=wei:5 "
+        "--attr-post-ops=mul:f32:3:grouped 15x32:3x32x8",
+        "--reorder --sdt=s32 --ddt=s8 --dtag=aBx4b --attr-scales=src:per_dim_1+dst:common:3 "
+        "--attr-zero-points=src:common:-1 --attr-post-ops=sum:0.5 --runtime-dim-mask=1 2x7x9",
+    ],
+    ids=["chain", "mx", "nvfp4", "runtime", "grouped", "reorder"],
+)
+def test_right_results_pass(bench, engine, line):
+    run = bench(f"--engine={engine.kind} {line}")
+    assert (run.status, run.counts) == (0, {"tests": 1, "passed": 1}), run.out
+
+
+@pytest.fixture
+def sabotage(monkeypatch):
+    """Runs `before(args)` and `after(args)` around every execution."""
+    execute = od.Primitive.execute
+
+    def sabotage(before=None, after=None):
+        def faulty(self, stream, args):
+            if before:
+                before(args)
+            execute(self, stream, args)
+            if after:
+                after(args)
+
+        monkeypatch.setattr(od.Primitive, "execute", faulty)
+
+    return sabotage
+
+
+def flip_bit(name, byte):
+    def flip(args):
+        data = args[name].read_bytes()
+        data[byte] ^= 1
+        args[name].write_bytes(data)
+
+    return flip
+
+
+def assert_fails(run, message):
+    assert (run.status, run.counts) == (1, {"tests": 1, "failed": 1}), run.out
+    assert message in run.out
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "byte", "message"),
+    [
+        (f"--matmul {SHAPE}", "dst", -4, "1 of 360 wrong; dst[8, 39]"),
+        (f"--matmul {QUANTIZED} {SHAPE}", "dst", 2, "1 of 360 wrong; dst[0, 1]"),
+        (f"--matmul --dt=s8 --attr-post-ops=relu {SHAPE}", "dst", 0, "1 of 360 wrong"),
+        (f"--matmul {MX} {SHAPE}", "dst_scales", 1, "1 of 18 wrong; dst_scales[0, 1]"),
+        ("--reorder --ddt=s4 4x6", "dst", 3, "1 of 24 wrong; dst[1, 0]"),
+        ("--reorder --dtag=aB8b 4x6", "dst", -4, "padding is not zero"),
+        ("--reorder --strides=:8x1 4x6", "dst", 24, "gaps between dst's strides"),
+    ],
+)
+def test_one_wrong_bit_fails(bench, sabotage, line, name, byte, message):
+    sabotage(after=flip_bit(name, byte))
+    assert_fails(bench(f"--impl=ref {line}"), message)
+
+
+@pytest.mark.parametrize(
+    ("name", "neutral"),
+    [
+        ("src_scales", 1),
+        ("weights_scales", 1),
+        ("dst_scales", 1),
+        ("weights_zero_points", 0),
+        ("bias", 0),
+        ("post_op_1", 1),
+    ],
+)
+def test_an_ignored_argument_fails(bench, sabotage, name, neutral):
+    sabotage(before=lambda args: args[name].write(np.full(args[name].desc.dims, neutral)))
+    run = bench(f"--matmul --impl=ref {QUANTIZED} --attr-post-ops=tanh+mul:f32 {SHAPE}")
+    assert_fails(run, "wrong; dst[")
+
+
+@pytest.mark.parametrize("dt", ["f32", "bf16", "f8_e4m3", "f4_e2m1", "u8:u8:s8"])
+@pytest.mark.parametrize("shape", ["1x256:256x2000", "2000x256:256x1"])
+def test_a_short_sum_fails_even_where_data_is_thinned(bench, sabotage, dt, shape):
+    def drop_the_tail(args):
+        weights = args["weights"].numpy()
+        weights[-8:] = 0
+        args["weights"].write(weights)
+
+    sabotage(before=drop_the_tail)
+    assert_fails(bench(f"--matmul --impl=ref --dt={dt} {shape}"), "wrong; dst[")
+
+
+def test_a_nearly_right_function_fails(bench, monkeypatch):
+    monkeypatch.setattr(problem, "_post_op", lambda *_: od.Eltwise("gelu_tanh"))
+    assert_fails(bench(f"--matmul --impl=ref --attr-post-ops=gelu_erf {SHAPE}"), "wrong; dst[")
+
+
+def test_an_unwritten_dst_fails(bench, monkeypatch):
+    monkeypatch.setattr(od.Primitive, "execute", lambda *_: None)
+    run = bench(f"--matmul --impl=ref --attr-post-ops=linear:0:0 {SHAPE}")
+    assert_fails(run, "is nan, expected")
+
+
+def test_a_result_of_zeros_is_mistrusted(bench):
+    run = bench(f"--matmul --impl=ref --attr-post-ops=linear:0:0 {SHAPE}")
+    assert (run.status, run.counts) == (0, {"tests": 1, "mistrusted": 1})
+
+
+def test_bounds_follow_an_error_through_a_discontinuity():
+    rounded = Bounds.exactly(np.array([0.4, 0.5, 0.6])).widen(1e-6).apply(np.rint)
+    assert rounded.excludes(np.zeros(3)).tolist() == [False, False, True]
+    assert rounded.excludes(np.ones(3)).tolist() == [True, False, False]
+
+
+def test_nan_passes_only_where_it_may_arise():
+    with np.errstate(invalid="ignore"):
+        roots = Bounds.exactly(np.array([-1.0, 0.0, 1.0])).widen(1e-6).apply(np.sqrt)
+    assert roots.excludes(np.full(3, np.nan)).tolist() == [False, False, True]
+    assert roots.excludes(np.array([0.0, 0.0, 1.0])).tolist() == [True, False, False]

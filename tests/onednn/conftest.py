@@ -1,0 +1,64 @@
+"""Fixtures that put one problem to real oneDNN and to onedpy."""
+
+import importlib.metadata
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import pytest
+
+import onedpy as od
+from tests.onednn import dnnl
+
+
+@pytest.fixture(scope="session")
+def onednn():
+    """Calls a function of `dnnl` in oneDNN's process, away from dpctl's SYCL runtime."""
+    try:
+        importlib.metadata.distribution("onednn")
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("real oneDNN is not installed: pip install onednn")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield lambda function, *arguments: process.submit(function, *arguments).result()
+
+
+@pytest.fixture
+def agree(onednn, engine, stream, cpu):
+    """Asserts that every implementation gives oneDNN's outputs: its bytes, unless `tolerance`.
+
+    Each argument is (desc, values), or a desc alone for an output that starts as zeros.
+    """
+
+    def agree(attr=None, tolerance=None, **arguments):
+        attr = attr or od.Attr()
+        descs, data = {}, {}
+        for name, given in arguments.items():
+            descs[name], values = (given, None) if isinstance(given, dnnl.Desc) else given
+            memory = od.Memory(descs[name].in_onedpy(), cpu)
+            data[name] = (memory if values is None else memory.write(values)).read_bytes().tobytes()
+        expected = onednn(dnnl.run, descs, data, attr)
+        assert any(expected["dst"]), "a result of zeros proves nothing"
+
+        mds = {name: desc.in_onedpy() for name, desc in descs.items()}
+        if "weights" in mds:
+            operands = mds["src"], mds["weights"], mds["dst"]
+            pd = od.matmul_pd(engine, *operands, attr, bias_md=mds.get("bias"))
+        else:
+            pd = od.reorder_pd(engine, mds["src"], mds["dst"], attr)
+        while pd is not None:
+            memories = {name: od.Memory(mds[name], engine).write_bytes(data[name]) for name in mds}
+            pd.create().execute(stream, memories)
+            for name in {"dst", "dst_scales"} & set(mds):
+                theirs = od.Memory(mds[name], cpu).write_bytes(expected[name])
+                _assert_same(memories[name], theirs, tolerance, f"{name} of {pd.impl}")
+            pd = pd.next_impl()
+
+    return agree
+
+
+def _assert_same(ours, theirs, tolerance, what):
+    if tolerance is None:
+        np.testing.assert_array_equal(ours.read_bytes(), theirs.read_bytes(), what)
+    else:
+        ours, theirs = (memory.numpy().astype(np.float64) for memory in (ours, theirs))
+        np.testing.assert_allclose(ours, theirs, tolerance, tolerance, err_msg=what)
