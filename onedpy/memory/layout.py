@@ -200,7 +200,9 @@ def _parse_letters(text: str, rank: int) -> Tag:
     if len(names) != rank:
         raise invalid(f"is for {len(names)} dims, not {rank}")
     pairs = re.findall(r"([0-9]+)([a-z])", inner)
-    if {letter for _, letter in pairs} != {c.lower() for c in outer if c.isupper()}:
+    blocked, capitals = {letter for _, letter in pairs}, {c.lower() for c in outer if c.isupper()}
+    # Some of oneDNN's names, such as "OhwI32o", have a capital to spare.
+    if not blocked <= capitals or (blocked != capitals and names in LETTERS):
         raise invalid("must have capitals for exactly the dims that have blocks, as 'Ab32a' does")
     blocks: dict[str, list[Factor]] = {letter: [] for letter in names}
     stride = 1

@@ -12,13 +12,12 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-import platformdirs
-
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def directory() -> Path:
-    return Path(os.environ.get("ONEDPY_CACHE_DIR") or platformdirs.user_cache_dir("onedpy"))
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("ONEDPY_CACHE_DIR") or Path(caches, "onedpy"))
 
 
 def cached(kind: str, key: object, make: Callable[[], bytes]) -> bytes:
