@@ -8,6 +8,7 @@ from typing import Any
 
 from onedpy.backends.codegen.matmul import GenericMatmul
 from onedpy.backends.codegen.reorder import GenericReorder
+from onedpy.backends.nvidia import cublaslt
 from onedpy.backends.nvidia.device import CudaDevice
 
 HOPPER = (9, 0)
@@ -16,8 +17,8 @@ HOPPER = (9, 0)
 class CudaEngine(CudaDevice):
     def implementations(self, kind: str) -> Sequence[type[Any]]:
         if kind == "reorder":
-            return (GenericReorder,)
-        return (GenericMatmul,)
+            return (GenericReorder, *cublaslt.REORDERS)
+        return (*cublaslt.MATMULS, GenericMatmul)
 
     def versions(self) -> dict[str, str]:
         packages = {name: metadata.version(name) for name in ("cuda-bindings", "nvmath-python")}

@@ -1,0 +1,67 @@
+"""Matmuls on cuBLASLt: column-major on every card, and in tiled orders on compute capability 8."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+from onedpy.backends.blas.batch import Shifted
+from onedpy.backends.blas.gemm import Gemm
+from onedpy.backends.blas.mode import Mode
+from onedpy.backends.blas.planner import BlasMatmul
+from onedpy.backends.nvidia.cublaslt.call import Call, Multiply
+from onedpy.backends.nvidia.cublaslt.library import open_library
+from onedpy.backends.nvidia.cublaslt.modes import IMMA, column_major_modes
+from onedpy.backends.nvidia.device import CudaDevice
+from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives.plan import Step, require
+from onedpy.primitives.problem import Matmul
+
+
+class CublasLtMatmul(BlasMatmul[CudaDevice]):
+    """Always deterministic: no algorithm of cuBLASLt's depends on the order in which blocks end."""
+
+    name = "cublaslt"
+    place = 0
+    """Which of the heuristic's results to use."""
+
+    def modes(self) -> Sequence[Mode]:
+        return column_major_modes(self.device.capability)
+
+    def call(self, gemm: Gemm, scratch: Scratchpad) -> Sequence[Step]:
+        call = Call(open_library(self.device), gemm, self.problem.attr.is_relaxed)
+        found = call.algorithms(self.workspace_limit(gemm))
+        choice = found[[min(self.place, len(found) - 1)]]
+        workspace = self.book_workspace(scratch, gemm, int(choice["workspace_size"][0]))
+        return [Multiply(call, choice, len(found), workspace)]
+
+    def variants(self, problem: Matmul) -> Iterable[Self]:
+        # The heuristic's order differs from shape to shape, so a place is tuned for one alone.
+        if self.is_runtime:
+            return
+        calls = (s.step for s in self.schedule(problem, Scratchpad()) if isinstance(s, Shifted))
+        count = max(call.choices for call in calls if isinstance(call, Multiply))
+        for place in range(1, count):
+            other = copy.copy(self)
+            other.place, other.variant = place, f"algorithm {place}"
+            yield other
+
+
+class ImmaMatmul(CublasLtMatmul):
+    """Weights and dst in COL32 of their transposes, and src in COL32_2R_4R4."""
+
+    name = "cublaslt_imma"
+
+    def __init__(self, device: CudaDevice, problem: Matmul) -> None:
+        require(device.capability[0] == 8, "tiled orders need compute capability 8.x")
+        require(problem.is_integer, "tiled orders are for integers")
+        tensors = *problem.inputs, problem.dst
+        require(
+            any(tensor.desc.strides is None for tensor in tensors),
+            "src, weights and dst are all plain, and would all be copied",
+        )
+        super().__init__(device, problem)
+
+    def modes(self) -> Sequence[Mode]:
+        return (IMMA,)
