@@ -1,6 +1,10 @@
 """The `onedpy` command. It is written against the public API only."""
 
 import argparse
+import io
+import os
+import signal
+import sys
 from collections.abc import Sequence
 
 from onedpy.cli import bench, info
@@ -15,8 +19,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     # benchdnn's flags are a state machine, so argparse leaves them alone and in order.
     options, words = parser.parse_known_args(argv)
-    if options.command == "bench":
-        return bench.run(options, words)
-    if words:
+    if words and options.command != "bench":
         parser.error(f"unrecognized arguments: {' '.join(words)}")
-    return info.run()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return bench.run(options, words) if options.command == "bench" else info.run()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `onedpy bench ... | head`; the flush at exit must not fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

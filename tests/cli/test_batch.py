@@ -46,6 +46,12 @@ def test_common_flags_stand_anywhere_and_outlive_reset():
     ]
 
 
+def test_a_lists_reset_swallows_no_flag_silently(tmp_path, capsys):
+    (tmp_path / "list").write_text("--reset 1x2:2x3")
+    assert lines(f"--matmul --impl=lt --job=4 --batch={tmp_path}/list") == ["--job=4 1x2:2x3"]
+    assert "--reset drops --impl=lt" in capsys.readouterr().err
+
+
 def test_match():
     shapes = '1x2:2x3n"NCF:1*2" 4x2:2x3_nBERT'
     assert lines(f"--matmul --match=.*NCF.* {shapes} --reset {shapes}") == [

@@ -147,6 +147,11 @@ def test_module_with_workers():
     assert done.stdout.count(b"__REPRO") == 3
 
 
+def test_progress_bar_on_a_terminal(bench, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert "0/2" in bench(f"{REF} --dt=f32,s8 8x8:8x8").err
+
+
 def test_info_gives_versions_or_the_reason(capsys):
     assert main(["info"]) == 0
     out = capsys.readouterr().out

@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import random
 import sys
+import textwrap
 from collections.abc import Callable, Sequence
 
 import onedpy as od
@@ -21,9 +22,11 @@ from onedpy.cli.bench.workers import run_in_workers
 
 _USAGE = "onedpy bench --matmul|--reorder [--engine=KIND] [--mode=C|P] FLAGS PROBLEM..."
 _DESCRIPTION = """\
-Check (--mode=C) or time (--mode=P) problems given in the syntax of oneDNN's benchdnn, on the
-command line or in --batch=FILE. A flag applies to the problems after it, until --reset. Example:
-onedpy bench --matmul --dt=u8:s8:f32,bf16 --attr-post-ops=,relu 64x256:256x128"""
+Check (--mode=C) or time (--mode=P) problems in the syntax of oneDNN's benchdnn,
+from the command line or --batch=FILE. A flag applies to the problems after it,
+until --reset. For example:
+
+  onedpy bench --matmul --dt=u8:s8:f32,bf16 --attr-post-ops=,relu 64x256:256x128"""
 
 
 def _flag_summary() -> str:
@@ -31,7 +34,8 @@ def _flag_summary() -> str:
         driver.capitalize(): [name for name in flags if name not in COMMON]
         for driver, flags in DRIVERS.items()
     }
-    return " ".join(f"{title} flags: --{', --'.join(names)}." for title, names in groups.items())
+    lines = (f"{title} flags: --{' --'.join(names)}" for title, names in groups.items())
+    return "\n\n".join(textwrap.fill(line, 80, break_on_hyphens=False) for line in lines)
 
 
 def add_parser(add: Callable[..., argparse.ArgumentParser]) -> None:
@@ -41,6 +45,7 @@ def add_parser(add: Callable[..., argparse.ArgumentParser]) -> None:
         usage=_USAGE,
         description=_DESCRIPTION,
         epilog=_flag_summary(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     for name, default, text in (

@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,8 +31,8 @@ def read_cases(arguments: Iterable[str]) -> list[Case]:
     drivers = [word for word in words if word.text.removeprefix("--") in DRIVERS]
     common = {_name(word): word for word in reversed(words) if _name(word) in COMMON}
     reader.read([*drivers[:1], *common.values(), *words], ())
-    if reader.idle is not None:
-        raise BadInput(f"{reader.idle.text} applies to no problem: flags go before their problems")
+    if reader.idle:
+        raise BadInput(f"{reader.idle[0].text} applies to no problem: put it before one")
     if not reader.shapes:
         raise BadInput("no problem given: name one, such as 10x30:30x20, or a file with --batch=")
     return reader.cases
@@ -42,7 +43,7 @@ def _name(word: Word) -> str:
     return OLD_SPELLINGS.get(name, name)
 
 
-def _words(path: Path) -> Iterator[Word]:
+def _words(path: Path) -> list[Word]:
     words: list[Word] = []
     continued = False
     text = path.read_text(encoding="utf-8-sig", errors="replace")
@@ -56,14 +57,14 @@ def _words(path: Path) -> Iterator[Word]:
             # A backslash on its own continues a list, but does not glue a problem to a flag.
             in_list = bool(words) and words[-1].text.endswith((",", "+", ":"))
             continued = stem != piece and (bool(stem) or in_list)
-    return iter(words)
+    return words
 
 
 class _Reader:
     def __init__(self) -> None:
         self.cases: list[Case] = []
         self.shapes = 0
-        self.idle: Word | None = None  # a flag of the command line that no problem has followed
+        self.idle: list[Word] = []  # flags of the command line that no problem has followed
         self._driver = ""
         self._values: dict[str, list[str]] = {}
 
@@ -81,7 +82,7 @@ class _Reader:
                 self._reset()
             self._driver = name
         elif name == "reset":
-            self._reset()
+            self._reset(by_file=bool(files))
         elif name == "batch":
             self._include(Path(value), files)
         elif not self._driver and name not in COMMON:
@@ -89,12 +90,20 @@ class _Reader:
         elif name:
             self._set(name, value if "=" in word.text else None)
             if word.origin == COMMAND_LINE and name not in COMMON:
-                self.idle = word
+                self.idle.append(word)
         else:
             self._add(word)
 
-    def _reset(self) -> None:
-        self._values = {name: values for name, values in self._values.items() if name in COMMON}
+    def _reset(self, *, by_file: bool = False) -> None:
+        """Most lists begin with --reset, which must not swallow a flag typed before them."""
+        kept = set(COMMON)
+        for word in self.idle if by_file else ():
+            if _name(word) in DRIVERS[self._driver]:
+                print(f"onedpy bench: the list's --reset drops {word.text}", file=sys.stderr)
+            else:
+                kept.add(_name(word))
+        self.idle = [word for word in self.idle if _name(word) in kept]
+        self._values = {name: values for name, values in self._values.items() if name in kept}
 
     def _include(self, path: Path, files: tuple[Path, ...]) -> None:
         beside = (file.parent / path for file in reversed(files))
@@ -121,7 +130,7 @@ class _Reader:
     def _add(self, shape: Word) -> None:
         SHAPES[self._driver](shape.text)
         self.shapes += 1
-        self.idle = None
+        self.idle = []
         masks = self._values.get("bia_mask", [""])
         rest = {name: values for name, values in self._values.items() if name != "bia_mask"}
         for choice in itertools.product(*rest.values()):

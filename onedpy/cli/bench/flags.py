@@ -96,6 +96,7 @@ SATISFIED = {
     "mode-modifier": ("P", "M", "PM", "p", "m", "pm"),
     "num-streams": ("1",),
     "stream-kind": ("def", "in_order"),
+    "summary": ("failures", "impl"),
 }
 
 # Features that the library leaves out on purpose. They are counted, but do not fail a run.

@@ -38,7 +38,8 @@ class Format:
         with np.errstate(over="ignore"):
             single = x.astype(np.float32)
             if self.name == "e8m0":  # just the exponent
-                return (single.view(np.uint32) >> 23).astype(np.uint8).view(self.numpy)
+                exponents: Array = (single.view(np.uint32) >> 23).astype(np.uint8)
+                return np.asarray(exponents.view(self.numpy))
             return single.astype(self.numpy, copy=False)
 
     def round(self, values: ArrayLike) -> Array:

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import shutil
 import statistics
 from collections import Counter
 from typing import TextIO
@@ -51,7 +52,11 @@ class Report:
         self._outcomes: list[Outcome] = []
         self._quiet = quiet
         self._template = ""
-        self._bar = tqdm(total=total, unit="problem", leave=False, disable=None)
+        # tqdm's own measure hides the bar on a terminal that reports no size.
+        columns, rows = shutil.get_terminal_size()
+        self._bar = tqdm(
+            total=total, unit="problem", leave=False, disable=None, ncols=columns - 1, nrows=rows
+        )
         self._table = csv.writer(table) if table else None
         if self._table:
             self._table.writerow([*_CSV_COLUMNS, "problem"])
