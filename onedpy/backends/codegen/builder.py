@@ -53,6 +53,7 @@ class Builder:
             self.real = printer.code_type(problem.dst.dtype)
         self.x = Expr("x", self.real)
         self.math: Any = CMath(self.real)
+        self.narrow_limit = NARROW_LIMIT
         self._operands: dict[str, Operand] = {}
         self._sizes: dict[Hashable, int] = {}
 
@@ -143,8 +144,9 @@ class Builder:
         holes: Mapping[str, object],
         headers: Sequence[str] = (),
         threads: int = THREADS,
+        template: str = "",
     ) -> Kernel:
-        """The step that runs kernels/<name>.c with its `$holes` filled."""
+        """The step that runs `template`, or else kernels/<name>.c, with its `$holes` filled."""
         operands = self._operands.values()
         reach = max(blocks * threads, *self._sizes.values(), *(o.desc.span for o in operands))
         parameters = [f"GLOBAL u8* p{i}" for i in range(len(operands))]
@@ -153,10 +155,10 @@ class Builder:
         constants = {"THREADS": threads, "USES_DOUBLE": int(uses_double), **constants}
         source = [
             *(f"#define {key} {value}" for key, value in constants.items()),
-            f"typedef {'u32' if reach < NARROW_LIMIT else 'u64'} index_t;",
+            f"typedef {'u32' if reach < self.narrow_limit else 'u64'} index_t;",
             f"typedef {self.real} real;",
             *map(kernel_source, ("types.h", "access.h", *headers)),
-            Template(kernel_source(f"{name}.c")).substitute(
+            Template(template or kernel_source(f"{name}.c")).substitute(
                 holes,
                 parameters=", ".join([*parameters, "i64 first_block"]),
                 first_block="(index_t)first_block",

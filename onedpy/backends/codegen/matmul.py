@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from onedpy.backends.codegen.builder import Builder, declare, variables
+from onedpy.backends.codegen.builder import THREADS, Builder, declare, kernel_source, variables
 from onedpy.backends.codegen.device import Kernel, KernelDevice
 from onedpy.backends.codegen.printer import Expr
 from onedpy.memory.desc import MemoryDesc
@@ -25,6 +26,17 @@ _UNROUNDED = {
     Arithmetic.SINGLE: DataType.f32,
     Arithmetic.DOUBLE: DataType.f64,
 }
+
+
+class Tiling(NamedTuple):
+    """A kernel with the holes of kernels/matmul.c, and the part of dst that a block computes."""
+
+    name: str
+    template: str
+    rows: int
+    columns: int
+    threads: int
+    constants: Mapping[str, object]
 
 
 class GenericMatmul(Plan[KernelDevice, Matmul]):
@@ -52,7 +64,9 @@ class GenericMatmul(Plan[KernelDevice, Matmul]):
 
     def kernels(self, problem: Matmul) -> Sequence[Step]:
         """For a strided dst of whole bytes, with no dynamic scales."""
-        return [] if problem.dst.desc.is_empty else [_tiled(self.device, problem)]
+        tiling = Tiling("matmul", kernel_source("matmul.c"), TILE, TILE, THREADS, {})
+        builder = Builder(self.device, problem)
+        return [] if problem.dst.desc.is_empty else [tiled(builder, problem, tiling)]
 
 
 def sum_type(problem: Matmul) -> str:
@@ -69,10 +83,10 @@ def dequantized(builder: Builder, tensor: Quantized, index: Sequence[Expr], ctyp
     return value
 
 
-def _tiled(device: KernelDevice, problem: Matmul) -> Kernel:
-    builder, ctype, offsets = Builder(device, problem), sum_type(problem), problem.offsets
+def tiled(builder: Builder, problem: Matmul, tiling: Tiling) -> Kernel:
+    ctype, offsets = sum_type(problem), problem.offsets
     batch, (m, n, k) = variables("b", len(problem.batch)), map(Expr, "mnk")
-    row_tiles, column_tiles = ceil_div(problem.m, TILE), ceil_div(problem.n, TILE)
+    row_tiles, column_tiles = ceil_div(problem.m, tiling.rows), ceil_div(problem.n, tiling.columns)
     batches = math.prod(problem.batch)
     extents = dict(reversed(list(enumerate(problem.batch))))
     unravel, position = builder.unravel("batch", extents, len(batch))
@@ -92,17 +106,22 @@ def _tiled(device: KernelDevice, problem: Matmul) -> Kernel:
         "code": builder.code(),
     }
     constants = {
-        "TILE": TILE,
+        "TILE_M": tiling.rows,
+        "TILE_N": tiling.columns,
         "sum_t": ctype,
         "MULTIPLY_ADD(a, b, c)": "((a) * (b) + (c))" if problem.is_integer else "fma(a, b, c)",
         "HAS_EXPERTS": int(bool(offsets)),
         "SRC_ALONG_K": int(_is_closer(problem.src.desc, -1, -2)),
         "WEIGHTS_ALONG_K": int(_is_closer(problem.weights.desc, -2, -1)),
         **builder.store(problem.dst.data),
+        **tiling.constants,
     }
     # Each expert can leave one tile partly empty.
     tiles = row_tiles + batches if offsets else row_tiles * batches
-    return builder.kernel("matmul", tiles * column_tiles, constants, holes)
+    template = tiling.template.replace("$locate_tile", kernel_source("locate_tile.c"))
+    return builder.kernel(
+        tiling.name, tiles * column_tiles, constants, holes, (), tiling.threads, template
+    )
 
 
 def _is_closer(desc: MemoryDesc, axis: int, other: int) -> bool:

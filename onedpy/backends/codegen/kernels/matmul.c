@@ -1,6 +1,7 @@
 // The matmul that takes every problem: operands are dequantised as they are read, whatever their
 // layout. Each sum runs over K in order, so a row's bits depend on nothing but that row.
 
+#define TILE TILE_M         // it is square
 #define DEPTH 16            // of K, in shared memory at a time
 #define SIDE 16             // threads along each side of a tile
 #define EACH (TILE / SIDE)  // results along each side, for one thread
@@ -11,26 +12,7 @@ KERNEL(matmul)($parameters) {
   SHARED sum_t b[DEPTH][TILE + 1];
   const int thread = THREAD_ID, tx = thread % SIDE, ty = thread / SIDE;
 
-  index_t t = $first_block + BLOCK_ID;
-  const index_t first_n = t % $column_tiles * TILE;
-  t /= $column_tiles;
-  index_t first_m = 0, end_m = 0;
-#if HAS_EXPERTS
-  // The grid has room for any split of the rows. Count tiles until this block's is reached.
-  index_t b0 = 0;
-  for (;; b0++, first_m = end_m) {
-    if (b0 == $experts) return;
-    end_m = expert_end($offsets, b0, first_m, $m);
-    const index_t tiles = (end_m - first_m + TILE - 1) / TILE;
-    if (t < tiles) break;
-    t -= tiles;
-  }
-  first_m += t * TILE;
-#else
-  first_m = t % $row_tiles * TILE, end_m = $m;
-  t /= $row_tiles;
-  $locate_batch
-#endif
+  $locate_tile
 
   sum_t sums[EACH][EACH] = {{0}};
   for (index_t first_k = 0; first_k < $k; first_k += DEPTH) {
