@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from onedpy.memory import dlpack
+from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import Array
 
 
@@ -42,3 +43,7 @@ class AddressSpace(ABC):
     def view(self, array: Any) -> dlpack.View:
         """Where a user's array lies, which may be on another device."""
         return dlpack.view(array)
+
+    def usm_interface(self, desc: MemoryDesc, buffer: Buffer) -> dict[str, Any]:
+        """A tensor's `__sycl_usm_array_interface__`, once the work submitted so far has ended."""
+        raise AttributeError("only memory on a sycl engine has __sycl_usm_array_interface__")

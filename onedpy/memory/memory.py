@@ -123,6 +123,10 @@ class Memory:
             self._engine.device.download(self._buffer.address, raw)
         return raw
 
+    @property
+    def __sycl_usm_array_interface__(self) -> dict[str, Any]:
+        return self._engine.device.usm_interface(self._desc, self._buffer)
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._engine.device.dlpack_device
 

@@ -3,13 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import os
-import threading
-import weakref
-from collections import deque
 from collections.abc import Sequence
-from importlib import metadata, resources
-from types import SimpleNamespace
+from importlib import resources
 from typing import Any
 
 import dpctl
@@ -17,97 +12,105 @@ import dpctl.memory
 import dpctl.program
 
 from onedpy.backends.codegen.device import KernelDevice
-from onedpy.backends.sycl.queue import OrderedQueue
+from onedpy.backends.sycl import spirv, usm, wheels
+from onedpy.backends.sycl.queue import Queues
 from onedpy.errors import BackendError, InvalidArgument
+from onedpy.memory import dlpack
 from onedpy.memory.buffer import Buffer
+from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import Array
 from onedpy.runtime.device import Launch, Queue
 
 DLPACK_ONEAPI = 14
 ALIGNMENT = 256
-KEPT_QUEUES = 64
-OPTIONS = "-cl-fp32-correctly-rounded-divide-sqrt -w"
 FILL = "kernel void fill(global uint* place, long word) { *place = word; }"
+"""dpctl has no fill that does not block."""
 
 
 class SyclDevice(KernelDevice):
+    """`dpctl.get_devices()[index]`, in the context that dpctl and dpnp use by default."""
+
     kind = "sycl"
-    dialect = resources.files(__package__).joinpath("dialect.cl").read_text("utf-8")
+    dialect = resources.files("onedpy.backends.sycl").joinpath("dialect.cl").read_text("utf-8")
 
     def __init__(self, index: int) -> None:
         super().__init__(index)
-        files = metadata.files("intel-opencl-rt") or ()
-        driver = next(str(file.locate()) for file in files if file.name == "libintelocl.so")
-        os.environ.setdefault("OCL_ICD_FILENAMES", driver)
-        devices = dpctl.get_devices()
-        if not 0 <= index < len(devices):
-            raise BackendError(f"there is no sycl engine {index}: dpctl sees {len(devices)}")
-        self.native = devices[index]
-        self.name = self.native.name
+        self.native = _find(index)
+        self.name = self.native.name.strip()
         self.dlpack_device = DLPACK_ONEAPI, index
-        self._transfers = dpctl.SyclQueue(self.native)
+        try:
+            self._transfers = dpctl.SyclQueue(self.native)
+        except dpctl.SyclQueueCreationError as error:
+            raise BackendError(f"{self.name} gives no queue: {error}") from error
         self.context = self._transfers.sycl_context
-        self._nothing = dpctl.memory.MemoryUSMDevice(1, queue=self._transfers)
-        self._queues: weakref.WeakValueDictionary[Any, Queue] = weakref.WeakValueDictionary()
-        self._recently_borrowed: deque[Queue] = deque(maxlen=KEPT_QUEUES)
-        self._listing = threading.Lock()
-
-    def usm(self, address: int, size: int = 1) -> Any:
-        interface = {
-            "version": 1,
-            "data": (address, True),
-            "shape": (size,),
-            "typestr": "|u1",
-            "syclobj": self._transfers,
-        }
-        return dpctl.memory.as_usm_memory(SimpleNamespace(__sycl_usm_array_interface__=interface))
+        self._queues = Queues(self)
+        self._placeholder = self.allocate(1).owner
 
     def allocate(self, size: int, *, zeroed: bool = True) -> Buffer:
         try:
             block = dpctl.memory.MemoryUSMDevice(size, alignment=ALIGNMENT, queue=self._transfers)
         except dpctl.memory.USMAllocationError as error:
-            raise BackendError(f"cannot allocate {size} bytes on {self.name}") from error
+            raise BackendError(
+                f"cannot allocate {size} bytes: {self.name} has {self.native.global_mem_size}, "
+                f"and gives at most {self.native.max_mem_alloc_size} at once"
+            ) from error
         if zeroed:
             block.memset()
         return Buffer(block.__sycl_usm_array_interface__["data"][0], size, block)
 
     def upload(self, address: int, data: Array) -> None:
-        self.usm(address, data.size).copy_from_host(data)
+        self._block(address, data.size).copy_from_host(data)
 
     def download(self, address: int, data: Array) -> None:
-        self.usm(address, data.size).copy_to_host(data)
+        self._block(address, data.size).copy_to_host(data)
 
     def synchronize(self) -> None:
-        with self._listing:
-            queues = list(self._queues.values())
-        for queue in queues:
-            queue.synchronize()
+        self._queues.wait()
+
+    def view(self, array: Any) -> dlpack.View:
+        if hasattr(array, "__sycl_usm_array_interface__"):
+            return usm.view(self._transfers, self.dlpack_device, array)
+        view = dlpack.view(array)
+        if view.device == self.dlpack_device and view.nbytes and self._at(view.address) is None:
+            return view._replace(device=usm.ELSEWHERE)  # DLPack does not name the context
+        return view
+
+    def usm_interface(self, desc: MemoryDesc, buffer: Buffer) -> dict[str, Any]:
+        self.synchronize()  # the interface has no way to name a queue to wait for
+        return usm.export(self._transfers, desc, buffer)
 
     def queue(self, native: Any = None) -> Queue:
-        is_borrowed = native is not None
-        if not is_borrowed:
-            native = dpctl.SyclQueue(self.context, self.native, property="in_order")
-        elif not isinstance(native, dpctl.SyclQueue):
+        if native is None:
+            return self._queues.own(dpctl.SyclQueue(self.context, self.native, property="in_order"))
+        if not isinstance(native, dpctl.SyclQueue):
             raise InvalidArgument(f"native must be a dpctl.SyclQueue, not {native!r}")
-        with self._listing:
-            queue = self._queues.get(native)
-            if queue is None:
-                queue = self._queues[native] = OrderedQueue(self, native)
-                if is_borrowed:
-                    self._recently_borrowed.append(queue)
-        return queue
+        if native.sycl_device != self.native or native.sycl_context != self.context:
+            raise InvalidArgument(
+                "native is a queue of another device or context, which cannot reach the engine's "
+                f"memory: make it with dpctl.SyclQueue(dpctl.get_devices()[{self.index}])"
+            )
+        return self._queues.borrow(native)
 
     def copy(self, native: Any, dst: int, src: int, size: int) -> None:
-        native.memcpy_async(self.usm(dst, size), self.usm(src, size), size)
+        native.memcpy_async(self._block(dst, size), self._block(src, size), size)
 
     def fill(self, native: Any, address: int, word: int) -> None:
         self.launcher(self.function(FILL, "fill"), 1, 1, [address], [word])(native)
 
     def build(self, source: str, name: str) -> Any:
+        doubles = "#define USES_DOUBLE 1" in source
+        if doubles and not self.native.has_aspect_fp64:
+            raise BackendError(f"{self.name} has no f64 arithmetic: use f32")
+        module = spirv.spirv(source, doubles=doubles)
         try:
-            program = dpctl.program.create_program_from_source(self._transfers, source, OPTIONS)
+            program = dpctl.program.create_program_from_spirv(
+                self._transfers, module, spirv.OPTIONS
+            )
         except dpctl.program.SyclProgramCompilationError as error:
-            raise BackendError(f"{self.name} could not build the kernel {name}") from error
+            raise BackendError(
+                f"the driver of {self.name} rejects the kernel {name}: "
+                "DPCTL_VERBOSITY=error prints its status"
+            ) from error
         return program.get_sycl_kernel(name)
 
     def launcher(
@@ -118,15 +121,41 @@ class SyclDevice(KernelDevice):
         pointers: Sequence[int],
         sizes: Sequence[int],
     ) -> Launch:
-        arguments = [*map(self._pointer, pointers), *map(ctypes.c_longlong, sizes)]
-        grid, block = [blocks * threads], [threads]
-        return lambda native: native.submit_async(function, arguments, grid, block)
+        # An empty tensor may have any address, but dpctl passes only those of allocations.
+        arguments = [self._at(address) or self._placeholder for address in pointers]
+        arguments += map(ctypes.c_longlong, sizes)
+        grid, group = [blocks * threads], [threads]
 
-    def _pointer(self, address: int) -> Any:
-        try:
-            return self.usm(address)
-        except ValueError:  # only an empty tensor lies outside every allocation
-            return self._nothing
+        def launch(native: Any) -> None:
+            try:
+                native.submit_async(function, arguments, grid, group)
+            except dpctl.SyclKernelSubmitError as error:
+                raise BackendError(f"{self.name} did not launch a kernel: {error}") from error
+
+        return launch
 
     def versions(self) -> dict[str, str]:
-        return {"dpctl": dpctl.__version__, "driver": self.native.driver_version}
+        driver = f"{self.native.backend.name} driver"
+        return {"dpctl": dpctl.__version__, driver: self.native.driver_version}
+
+    def _block(self, address: int, size: int) -> Any:
+        return usm.block(self._transfers, address, size)
+
+    def _at(self, address: int) -> Any | None:
+        try:
+            return self._block(address, 1)
+        except ValueError:
+            return None
+
+
+def _find(index: int) -> Any:
+    wheels.offer_cpu_driver()
+    devices = dpctl.get_devices()
+    if not devices:
+        raise BackendError(
+            "dpctl sees no device. Drivers are looked for only once, so open the engine before "
+            "any other use of dpctl, and check OCL_ICD_FILENAMES and ONEAPI_DEVICE_SELECTOR if set"
+        )
+    if not 0 <= index < len(devices):
+        raise BackendError(f"there is no sycl engine {index}: dpctl sees {len(devices)} devices")
+    return devices[index]

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
+from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
 import dpctl
 
 from onedpy.runtime.device import Device, Launch, Marker, Queue
+
+KEPT_QUEUES = 64
+"""So many borrowed queues outlive their streams, so that wrapping one again costs nothing."""
 
 
 class SyclMarker(Marker):
@@ -28,8 +33,6 @@ class OrderedQueue(Queue):
     def __init__(self, device: Device, native: Any) -> None:
         super().__init__(device, native)
         self._is_in_order = native.is_in_order
-        # Its scratch and held arguments are released next. This also runs at exit.
-        weakref.finalize(self, native.wait)
 
     def run(self, launches: Iterable[Launch]) -> None:
         if self._is_in_order:
@@ -52,3 +55,37 @@ class OrderedQueue(Queue):
     def wait_for(self, marker: Marker) -> None:
         assert isinstance(marker, SyclMarker)
         self.native.submit_barrier([marker.event])
+
+
+class Queues:
+    """Those of one device. SYCL cannot wait for a whole device, so this knows them all."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._natives: dict[int, Any] = {}
+        self._queues: weakref.WeakValueDictionary[Any, Queue] = weakref.WeakValueDictionary()
+        self._kept: deque[Queue] = deque(maxlen=KEPT_QUEUES)
+        self._borrowing = threading.RLock()
+
+    def own(self, native: Any) -> Queue:
+        queue = self._queues[native] = OrderedQueue(self._device, native)
+        self._natives[id(queue)] = native
+        weakref.finalize(queue, self._finish, id(queue))  # at exit too
+        return queue
+
+    def borrow(self, native: Any) -> Queue:
+        with self._borrowing:
+            queue = self._queues.get(native)
+            if queue is None:
+                queue = self.own(native)
+                self._kept.append(queue)
+            return queue
+
+    def wait(self) -> None:
+        for native in self._natives.copy().values():
+            native.wait()
+
+    def _finish(self, key: int) -> None:
+        """The queue's scratch and held arguments are released next, so its work must have ended."""
+        self._natives[key].wait()
+        del self._natives[key]
