@@ -1,0 +1,1 @@
+"""The HIP engine: generated kernels through hipRTC, rocBLAS with MIOpen, and hipBLASLt."""

@@ -1,0 +1,177 @@
+"""An AMD card: its memory, its streams and its kernels."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from rocm.bindings import hip
+
+from onedpy.backends.amd import hiprtc, runtime
+from onedpy.backends.amd.library import Unusable
+from onedpy.backends.amd.queue import HipQueue, HipStream
+from onedpy.backends.amd.runtime import check
+from onedpy.backends.codegen.device import KernelDevice
+from onedpy.errors import BackendError, InvalidArgument
+from onedpy.memory.buffer import Buffer
+from onedpy.memory.dtypes import Array
+from onedpy.primitives.plan import Decline
+from onedpy.runtime.device import Launch, Queue
+from onedpy.runtime.native import PER_THREAD, stream_handle, stream_identity
+
+DLPACK_ROCM = 10
+Direction = hip.hipMemcpyKind
+
+L = TypeVar("L")
+
+
+class Allocation:
+    """Device memory is freed when this is dropped."""
+
+
+class HipDevice(KernelDevice):
+    kind = "hip"
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        count = runtime.count_devices()
+        if index >= count:
+            raise BackendError(f"there is no hip engine {index}: ROCm sees {count} devices")
+        properties = check(hip.hipGetDeviceProperties(index))
+        self.arch: str = properties.gcnArchName.partition(":")[0]
+        """Such as "gfx942". Code for it runs whatever the card's xnack and sramecc modes."""
+        self.name = properties.name or self.arch
+        self.dialect = hiprtc.dialect(properties.warpSize)
+        self.dlpack_device = DLPACK_ROCM, index
+        self._images: list[bytes] = []
+        self._libraries: dict[object, Any] = {}
+        self._opening = threading.Lock()
+        self._transfers = HipQueue.create(self)
+
+    def library(self, kind: Callable[[HipDevice], L]) -> L:
+        """A maths library, opened on first use. Plans decline without theirs, and say why."""
+        with self._opening:
+            if kind not in self._libraries:
+                try:
+                    self._libraries[kind] = kind(self)
+                except Unusable as reason:
+                    self._libraries[kind] = str(reason)
+        library: L = self._libraries[kind]
+        if isinstance(library, str):
+            raise Decline(library)
+        return library
+
+    def select(self) -> int:
+        """Make this the calling thread's device. Returns the one that was, for `restore`."""
+        before = int(check(hip.hipGetDevice()))
+        if before != self.index:
+            check(hip.hipSetDevice(self.index))
+        return before
+
+    def restore(self, before: int) -> None:
+        if before != self.index:
+            hip.hipSetDevice(before)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Select the device, for calls that are no part of any graph being captured."""
+        before = self.select()
+        try:
+            with runtime.beside_capture():
+                yield
+        finally:
+            self.restore(before)
+
+    def release_with(self, owner: object, release: Callable[[Any], object], handle: Any) -> None:
+        """Release a native handle when `owner` is dropped. At exit the runtime does it."""
+
+        def finalise() -> None:
+            with self.current():
+                release(handle)
+
+        weakref.finalize(owner, finalise).atexit = False
+
+    def allocate(self, size: int, *, zeroed: bool = True) -> Buffer:
+        with self.current():
+            try:
+                address = int(check(hip.hipMalloc(size)))
+            except BackendError as error:
+                raise BackendError(f"cannot allocate {size} bytes: {error}") from None
+        owner = Allocation()
+        self.release_with(owner, hip.hipFree, address)
+        if zeroed:
+            self._transfer(hip.hipMemsetAsync, address, 0, size)
+        return Buffer(address, size, owner)
+
+    def upload(self, address: int, data: Array) -> None:
+        direction = Direction.hipMemcpyHostToDevice
+        self._transfer(hip.hipMemcpyAsync, address, data.ctypes.data, data.size, direction)
+
+    def download(self, address: int, data: Array) -> None:
+        direction = Direction.hipMemcpyDeviceToHost
+        self._transfer(hip.hipMemcpyAsync, data.ctypes.data, address, data.size, direction)
+
+    def _transfer(self, call: Callable[..., Any], *arguments: Any) -> None:
+        with self.current():
+            check(call(*arguments, self._transfers.native))
+            check(hip.hipStreamSynchronize(self._transfers.native))
+
+    def synchronize(self) -> None:
+        with self.current():
+            check(hip.hipDeviceSynchronize())
+
+    def queue(self, native: Any = None) -> Queue:
+        if native is None:
+            return HipQueue.create(self)
+        handle = stream_handle(native)
+        if handle > PER_THREAD:
+            status, owner = hip.hipStreamGetDevice(handle)
+            if status or owner != self.index:
+                hip.hipGetLastError()
+                raise InvalidArgument(
+                    f"native {native!r} is not a stream of hip device {self.index}. A framework "
+                    "that brings its own ROCm must share it: point ROCM_PATH at that copy"
+                )
+        return self.borrowed(stream_identity(handle), lambda: HipQueue(self, HipStream(handle)))
+
+    def copy(self, native: Any, dst: int, src: int, size: int) -> None:
+        check(hip.hipMemcpyAsync(dst, src, size, Direction.hipMemcpyDeviceToDevice, native))
+
+    def fill(self, native: Any, address: int, word: int) -> None:
+        check(hip.hipMemsetD32Async(address, ctypes.c_int32(word).value, 1, native))
+
+    def build(self, source: str, name: str) -> Any:
+        image = hiprtc.code_object(source, self.arch)
+        self._images.append(image)  # HIP may read a module's image long after loading it
+        with self.current():
+            return check(hip.hipModuleGetFunction(check(hip.hipModuleLoadData(image)), name))
+
+    def launcher(
+        self,
+        function: Any,
+        blocks: int,
+        threads: int,
+        pointers: Sequence[int],
+        sizes: Sequence[int],
+    ) -> Launch:
+        parameters = (ctypes.c_uint64 * (len(pointers) + len(sizes)))(*pointers, *sizes)
+        length = ctypes.c_size_t(ctypes.sizeof(parameters))
+        # Unlike integers, pointers keep what they point to alive.
+        extra = (ctypes.c_void_p * 5)(
+            hip.HIP_LAUNCH_PARAM_BUFFER_POINTER,
+            ctypes.cast(parameters, ctypes.c_void_p),
+            hip.HIP_LAUNCH_PARAM_BUFFER_SIZE,
+            ctypes.cast(ctypes.pointer(length), ctypes.c_void_p),
+            hip.HIP_LAUNCH_PARAM_END,
+        )
+        shape = blocks, 1, 1, threads, 1, 1
+        return lambda stream: check(
+            hip.hipModuleLaunchKernel(function, *shape, 0, stream, None, extra)
+        )
+
+    def versions(self) -> dict[str, str]:
+        return {"target": self.arch, "HIP": "{}.{}.{}".format(*runtime.version())}

@@ -1,0 +1,37 @@
+"""The HIP engine's implementation lists."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Any
+
+from onedpy.backends.amd.device import HipDevice
+from onedpy.backends.amd.hipblaslt.library import Hipblaslt
+from onedpy.backends.amd.hipblaslt.matmul import HipblasltMatmul
+from onedpy.backends.amd.rocblas.gemm import Rocblas
+from onedpy.backends.amd.rocblas.matmul import RocblasMatmul
+from onedpy.backends.amd.rocblas.miopen import Miopen
+from onedpy.backends.codegen.matmul import GenericMatmul
+from onedpy.backends.codegen.reorder import GenericReorder
+from onedpy.primitives.plan import Decline
+
+
+class HipEngine(HipDevice):
+    def implementations(self, kind: str) -> Sequence[type[Any]]:
+        if kind == "reorder":
+            return (GenericReorder,)
+        return HipblasltMatmul, RocblasMatmul, GenericMatmul
+
+    def versions(self) -> dict[str, str]:
+        found = super().versions() | {"hip-python": metadata.version("rocm-bindings-hip")}
+        libraries: dict[str, Any] = {"hipBLASLt": Hipblaslt, "rocBLAS": Rocblas, "MIOpen": Miopen}
+        for name, kind in libraries.items():
+            try:
+                found[name] = self.library(kind).version
+            except Decline as reason:
+                found[name] = f"not in use: {reason}"
+        return found
+
+
+open_device = HipEngine

@@ -1,0 +1,1 @@
+"""Matmul on hipBLASLt: fused epilogues, fp8 and MX."""

@@ -1,0 +1,155 @@
+"""hipBLASLt's handles and descriptors, each released by its owner."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rocm.bindings import hip, hipblas
+from rocm.bindings import hipblaslt as lt
+
+from onedpy.backends.amd import runtime
+from onedpy.backends.amd.device import HipDevice
+from onedpy.backends.amd.library import Unusable, load
+from onedpy.backends.blas.gemm import Matrix
+from onedpy.errors import BackendError
+from onedpy.memory.dtypes import DataType
+
+OLDEST = (1, 0)
+"""That of ROCm 7. Earlier ones number their attributes differently, and have no scale modes."""
+CARDS = ("gfx90a", "gfx942", "gfx950", "gfx11", "gfx12")
+HANDLE_BYTES = 32 << 20
+"""More than a handle allocates."""
+
+Attribute = lt.hipblasLtMatmulDescAttributes_t
+Compute = hipblas.hipblasComputeType_t
+LayoutAttribute = lt.hipblasLtMatrixLayoutAttribute_t
+Preference = lt.hipblasLtMatmulPreferenceAttributes_t
+Type = hip.hipDataType
+
+TYPES = {
+    DataType.f32: Type.HIP_R_32F,
+    DataType.f16: Type.HIP_R_16F,
+    DataType.bf16: Type.HIP_R_16BF,
+    DataType.f8_e4m3: Type.HIP_R_8F_E4M3,
+    DataType.f8_e5m2: Type.HIP_R_8F_E5M2,
+    DataType.f8_e4m3fnuz: Type.HIP_R_8F_E4M3_FNUZ,
+    DataType.f8_e5m2fnuz: Type.HIP_R_8F_E5M2_FNUZ,
+    DataType.f4_e2m1: Type.HIP_R_4F_E2M1,
+    DataType.s8: Type.HIP_R_8I,
+    DataType.s32: Type.HIP_R_32I,
+}
+
+
+class hipblasLtMatmulHeuristicResult_t(ctypes.Structure):
+    """The bindings' own cannot be made into an array."""
+
+    _fields_ = (
+        ("algo", ctypes.c_uint64 * 3),
+        ("workspaceSize", ctypes.c_size_t),
+        ("state", ctypes.c_int),
+        ("wavesCount", ctypes.c_float),
+        ("reserved", ctypes.c_int * 4),
+    )
+
+
+class Algorithm(NamedTuple):
+    opaque: Any
+    workspace_size: int
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise BackendError(f"hipBLASLt: {result[0].name}")
+    return result[-1]
+
+
+class Handle:
+    """A hipblasLtHandle_t. Kernels that split K meet in its memory, so each stream needs one."""
+
+    def __init__(self, device: HipDevice, _: int = 0) -> None:
+        # hipblasLtCreate ends the process if its hipMalloc or its hipMemset fails, as they do when
+        # memory is short or a graph is being captured. Fail first, with an exception.
+        trial = device.allocate(HANDLE_BYTES, zeroed=False)
+        runtime.check(hip.hipMemset(trial.address, 0, 1))
+        del trial
+        self.native = check(lt.hipblasLtCreate())
+        device.release_with(self, lt.hipblasLtDestroy, self.native)
+        runtime.check(hip.hipStreamSynchronize(0))  # where it zeroes that memory
+
+
+class Descriptor:
+    def __init__(self, created: Any, set_attribute: Any, destroy: Callable[[Any], Any]) -> None:
+        self.native, self._set = check(created), set_attribute
+        weakref.finalize(self, destroy, self.native).atexit = False
+
+    def set(self, attribute: Any, value: Any) -> None:
+        """`value` is a ctypes number of the attribute's width."""
+        check(self._set(self.native, attribute, ctypes.addressof(value), ctypes.sizeof(value)))
+
+
+def layout(matrix: Matrix, batch: int) -> Descriptor:
+    made = Descriptor(
+        lt.hipblasLtMatrixLayoutCreate(TYPES[matrix.dtype], matrix.rows, matrix.cols, matrix.ld),
+        lt.hipblasLtMatrixLayoutSetAttribute,
+        lt.hipblasLtMatrixLayoutDestroy,
+    )
+    if batch > 1:
+        made.set(LayoutAttribute.HIPBLASLT_MATRIX_LAYOUT_BATCH_COUNT, ctypes.c_int32(batch))
+        stride = ctypes.c_int64(matrix.batch_stride)
+        made.set(LayoutAttribute.HIPBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, stride)
+    return made
+
+
+def operation(accumulator: DataType, tf32: bool) -> Descriptor:
+    if accumulator.is_integer:
+        compute = Compute.HIPBLAS_COMPUTE_32I
+    else:
+        compute = Compute.HIPBLAS_COMPUTE_32F_FAST_TF32 if tf32 else Compute.HIPBLAS_COMPUTE_32F
+    return Descriptor(
+        lt.hipblasLtMatmulDescCreate(compute, TYPES[accumulator]),
+        lt.hipblasLtMatmulDescSetAttribute,
+        lt.hipblasLtMatmulDescDestroy,
+    )
+
+
+class Hipblaslt:
+    """The library on one device."""
+
+    def __init__(self, device: HipDevice) -> None:
+        if not device.arch.startswith(CARDS):
+            raise Unusable(f"hipBLASLt does not support {device.arch}")
+        load("hipblaslt")
+        with device.current():
+            self.handle = Handle(device)
+        self.device = device
+        major, rest = divmod(check(lt.hipblasLtGetVersion(self.handle.native)), 100_000)
+        self.version = f"{major}.{rest // 100}.{rest % 100}"
+        if (major, rest // 100) < OLDEST:
+            raise Unusable(f"hipBLASLt {self.version} is too old: ROCm 7 has version 1")
+
+    def algorithms(
+        self, operation: Descriptor, layouts: list[Descriptor], workspace: int, count: int
+    ) -> list[Algorithm]:
+        """Up to `count`, best first, for the layouts of A, B, C and D. There may be none."""
+        preference = Descriptor(
+            lt.hipblasLtMatmulPreferenceCreate(),
+            lt.hipblasLtMatmulPreferenceSetAttribute,
+            lt.hipblasLtMatmulPreferenceDestroy,
+        )
+        preference.set(
+            Preference.HIPBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, ctypes.c_uint64(workspace)
+        )
+        results = (hipblasLtMatmulHeuristicResult_t * count)()
+        descriptors = (d.native for d in (operation, *layouts, preference))
+        with self.device.current():
+            found = check(
+                lt.hipblasLtMatmulAlgoGetHeuristic(self.handle.native, *descriptors, count, results)
+            )
+        return [
+            Algorithm(result.algo, result.workspaceSize)
+            for result in results[:found]
+            if not result.state and result.workspaceSize <= workspace
+        ]

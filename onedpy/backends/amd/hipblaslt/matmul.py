@@ -1,0 +1,89 @@
+"""The hipBLASLt plan, and what each card multiplies."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Self
+
+from onedpy.backends.amd.device import HipDevice
+from onedpy.backends.amd.hipblaslt.gemm import Call, Multiply
+from onedpy.backends.amd.hipblaslt.library import Hipblaslt
+from onedpy.backends.blas.batch import MAX_EXTENT
+from onedpy.backends.blas.gemm import Gemm
+from onedpy.backends.blas.mode import BlockScales, Mode
+from onedpy.backends.blas.planner import BlasMatmul
+from onedpy.errors import BackendError
+from onedpy.memory.dtypes import DataType
+from onedpy.memory.layout import Tag
+from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives.plan import Decline, Step, require
+from onedpy.primitives.problem import Matmul
+
+T = DataType
+FLOATS = T.f32, T.f16, T.bf16
+OCP = T.f8_e4m3, T.f8_e5m2
+FNUZ = T.f8_e4m3fnuz, T.f8_e5m2fnuz
+MX_SCALES = BlockScales(T.e8m0, 32, Tag.plain((0, 1)))
+"""[M, K / 32] and [N, K / 32]: each in the order of its operand, which is contiguous along K."""
+TUNED_ALGORITHMS = 8
+
+
+@cache
+def modes(arch: str) -> tuple[Mode, ...]:
+    def pairs(*types: DataType) -> Iterable[tuple[DataType, DataType]]:
+        return itertools.product(types, types)
+
+    mx = (*OCP, T.f4_e2m1) if arch == "gfx950" else ()
+    fp8 = FNUZ if arch == "gfx942" else OCP if arch.startswith(("gfx950", "gfx120")) else ()
+    return (
+        *(
+            Mode(
+                p, FLOATS, k_major=True, multiples=(16, 16, 128), block_scales=MX_SCALES, dense=True
+            )
+            for p in pairs(*mx)
+        ),
+        *(Mode(pair, FLOATS, k_major=True, multiples=(1, 1, 16)) for pair in pairs(*fp8)),
+        Mode((T.s8, T.s8), (T.s32,)),
+        Mode((T.f16, T.f16), (T.f32, T.f16)),
+        Mode((T.bf16, T.bf16), (T.f32, T.bf16)),
+        *([Mode((T.f32, T.f32), (T.f32,), tf32=True)] if arch == "gfx942" else []),
+        Mode((T.f32, T.f32), (T.f32,)),
+    )
+
+
+class HipblasltMatmul(BlasMatmul[HipDevice]):
+    name = "hipblaslt"
+    rank = 0
+    """Which of the heuristic's algorithms to take."""
+
+    def modes(self) -> Sequence[Mode]:
+        require(
+            self.problem.is_integer or not self.problem.attr.deterministic,
+            "deterministic: its kernels that split K may add with atomics",
+        )
+        self.device.library(Hipblaslt)
+        return modes(self.device.arch)
+
+    def call(self, gemm: Gemm, scratch: Scratchpad) -> Sequence[Step]:
+        extents = gemm.m, gemm.n, gemm.k, gemm.a.ld, gemm.b.ld, gemm.d.ld
+        strides = gemm.a.batch_stride, gemm.b.batch_stride, gemm.d.batch_stride
+        require(max(*extents, *strides) <= MAX_EXTENT, "a dim or a stride is 2**31 or more")
+        hipblaslt, call = self.device.library(Hipblaslt), Call(gemm)
+        try:
+            found = hipblaslt.algorithms(
+                call.operation(), call.layouts, self.workspace_limit(gemm), self.rank + 1
+            )
+        except BackendError as error:
+            raise Decline(str(error)) from error
+        require(found, "its heuristic has no algorithm for this problem")
+        workspace = self.book_workspace(scratch, gemm, found[-1].workspace_size)
+        return [Multiply(hipblaslt, call, found[-1], workspace)]
+
+    def variants(self, problem: Matmul) -> Iterable[Self]:
+        for rank in range(1, TUNED_ALGORITHMS):
+            plan = copy.copy(self)
+            plan.rank, plan.variant = rank, f"algorithm {rank}"
+            yield plan

@@ -1,0 +1,74 @@
+"""Calling ROCm's C libraries where AMD's Python bindings do not reach."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rocm.bindings.util.paths import get_library_path
+
+from onedpy.errors import BackendError
+from onedpy.memory.dtypes import DataType
+
+
+class Unusable(BackendError):
+    """A library is missing, too old or not for this card. Unlike other errors, that lasts."""
+
+
+class Library:
+    """Each function in `signatures` is an attribute, which raises BackendError if it fails.
+
+    The library is loaded on first use, from where the bindings would look for it. `explain` names
+    its function that turns a status into text, and `successes` are good statuses besides 0.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        explain: str,
+        signatures: Mapping[str, Sequence[Any]],
+        successes: Collection[int] = (),
+    ) -> None:
+        self.name = name
+        self.explain = explain
+        self.signatures = signatures
+        self.successes = successes
+
+    @property
+    def path(self) -> Path:
+        return Path(os.fsdecode(get_library_path(self.name)))
+
+    @cached_property
+    def native(self) -> ctypes.CDLL:
+        return load(self.name)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.signatures:
+            raise AttributeError(name)
+        function = self.native[name]
+        function.argtypes, function.errcheck = self.signatures[name], self._check
+        setattr(self, name, function)
+        return function
+
+    def _check(self, status: Any, function: Any, _: object) -> Any:
+        if status and status not in self.successes:
+            explain = self.native[self.explain]
+            explain.restype = ctypes.c_char_p
+            raise BackendError(f"{function.__name__}: {explain(status).decode()}")
+
+
+def load(name: str) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(os.fsdecode(get_library_path(name)))
+    except OSError as error:
+        raise Unusable(f"lib{name}.so does not load ({error})") from error
+
+
+def scalar(value: float, compute: DataType) -> Any:
+    """An alpha or a beta. The libraries read it in the compute type, so as an integer for s32."""
+    return np.ctypeslib.as_ctypes_type(compute.numpy)(int(value) if compute.is_integer else value)

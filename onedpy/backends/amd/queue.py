@@ -1,0 +1,99 @@
+"""HIP streams and events, and the library handles that belong to a stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from rocm.bindings import hip
+
+from onedpy.backends.amd.runtime import beside_capture, check
+from onedpy.runtime.device import Launch, Marker, Queue
+
+if TYPE_CHECKING:
+    from onedpy.backends.amd.device import HipDevice
+
+H = TypeVar("H")
+
+
+class HipStream(int):
+    """A hipStream_t. Its queue's lock guards it, so its handles never serve two threads at once."""
+
+    def __init__(self, _: int) -> None:
+        self.handles: dict[object, Any] = {}
+
+    def handle(self, kind: Callable[[HipDevice, int], H], device: HipDevice) -> H:
+        """This stream's handle of one library, made on first use: each holds device memory."""
+        if kind not in self.handles:
+            with beside_capture():
+                self.handles[kind] = kind(device, int(self))
+        handle: H = self.handles[kind]
+        return handle
+
+    def capture(self) -> int | None:
+        """The id of the graph that the stream is being captured into, if any."""
+        if self in (0, 1):  # the default stream, by either name, is never captured
+            return None
+        status, graph = check(hip.hipStreamGetCaptureInfo(self))
+        return int(graph) if status else None
+
+    def finish(self) -> None:
+        """Wait, since what the work holds is released next, and destroy the stream."""
+        hip.hipStreamSynchronize(self)
+        self.handles.clear()
+        hip.hipStreamDestroy(self)
+
+
+class HipMarker(Marker):
+    def __init__(self, device: HipDevice, stream: HipStream) -> None:
+        with device.current():
+            self.event = check(hip.hipEventCreateWithFlags(hip.hipEventDisableTiming))
+            device.release_with(self, hip.hipEventDestroy, self.event)
+            check(hip.hipEventRecord(self.event, stream))
+
+    def wait(self) -> None:
+        with beside_capture():
+            check(hip.hipEventSynchronize(self.event))
+
+    def is_reached(self) -> bool:
+        with beside_capture():
+            if hip.hipEventQuery(self.event)[0] != hip.hipError_t.hipErrorNotReady:
+                return True
+        hip.hipGetLastError()  # HIP counts "not ready" as an error
+        return False
+
+
+class HipQueue(Queue):
+    device: HipDevice
+    native: HipStream
+
+    @classmethod
+    def create(cls, device: HipDevice) -> HipQueue:
+        with device.current():
+            stream = HipStream(int(check(hip.hipStreamCreateWithFlags(hip.hipStreamNonBlocking))))
+        queue = cls(device, stream)
+        device.release_with(queue, HipStream.finish, stream)
+        return queue
+
+    def run(self, launches: Iterable[Launch]) -> None:
+        before = self.device.select()
+        try:
+            for launch in launches:
+                launch(self.native)
+        finally:
+            self.device.restore(before)
+
+    def synchronize(self) -> None:
+        with self.device.current():
+            check(hip.hipStreamSynchronize(self.native))
+
+    def mark(self) -> Marker:
+        return HipMarker(self.device, self.native)
+
+    def wait_for(self, marker: Marker) -> None:
+        assert isinstance(marker, HipMarker)
+        with self.device.current():
+            check(hip.hipStreamWaitEvent(self.native, marker.event, 0))
+
+    def capture(self) -> int | None:
+        return self.native.capture()

@@ -1,0 +1,1 @@
+"""Matmul on rocBLAS, with bias and activation by MIOpen."""

@@ -1,0 +1,154 @@
+"""rocBLAS: its declarations, a handle, and the step that makes one call."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint, c_void_p
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+from onedpy.backends.amd.device import HipDevice
+from onedpy.backends.amd.library import Library, Unusable, scalar
+from onedpy.backends.amd.queue import HipStream
+from onedpy.backends.blas.gemm import Gemm, Matrix
+from onedpy.memory.dtypes import DataType
+from onedpy.primitives.plan import Addresses, Step
+from onedpy.runtime.device import Launch
+
+
+class Constant(IntEnum):
+    """Under their names in rocblas.h."""
+
+    rocblas_status_size_increased = 9
+    rocblas_status_size_unchanged = 10
+    rocblas_operation_none = 111
+    rocblas_operation_transpose = 112
+    rocblas_datatype_f16_r = 150
+    rocblas_datatype_f32_r = 151
+    rocblas_datatype_f64_r = 152
+    rocblas_datatype_i8_r = 160
+    rocblas_datatype_i32_r = 162
+    rocblas_datatype_bf16_r = 168
+    rocblas_atomics_not_allowed = 0
+    rocblas_gemm_algo_standard = 0
+    rocblas_gemm_flags_none = 0
+
+
+_MATRIX = c_void_p, c_int, c_int, c_int64  # address, type, leading dim, batch stride
+LIBRARY = Library(
+    "rocblas",
+    "rocblas_status_to_string",
+    {
+        "rocblas_get_version_string": [c_char_p, c_size_t],
+        "rocblas_create_handle": [POINTER(c_void_p)],
+        "rocblas_destroy_handle": [c_void_p],
+        "rocblas_set_stream": [c_void_p, c_void_p],
+        "rocblas_set_atomics_mode": [c_void_p, c_int],
+        "rocblas_set_workspace": [c_void_p, c_void_p, c_size_t],
+        "rocblas_start_device_memory_size_query": [c_void_p],
+        "rocblas_stop_device_memory_size_query": [c_void_p, POINTER(c_size_t)],
+        "rocblas_gemm_strided_batched_ex": [
+            *(c_void_p, c_int, c_int, c_int, c_int, c_int),  # handle, transposes, m, n, k
+            *(c_void_p, *_MATRIX, *_MATRIX),  # alpha, A, B
+            *(c_void_p, *_MATRIX, *_MATRIX),  # beta, C, D
+            *(c_int, c_int, c_int, c_int, c_uint),  # batch, compute type, algo, solution, flags
+        ],
+    },
+    successes=(Constant.rocblas_status_size_increased, Constant.rocblas_status_size_unchanged),
+)
+
+TYPES = {
+    DataType.f16: Constant.rocblas_datatype_f16_r,
+    DataType.bf16: Constant.rocblas_datatype_bf16_r,
+    DataType.f32: Constant.rocblas_datatype_f32_r,
+    DataType.f64: Constant.rocblas_datatype_f64_r,
+    DataType.s8: Constant.rocblas_datatype_i8_r,
+    DataType.s32: Constant.rocblas_datatype_i32_r,
+}
+_OPERATIONS = Constant.rocblas_operation_none, Constant.rocblas_operation_transpose
+
+
+class Handle:
+    """A rocblas_handle on one stream. It owns no workspace: each call lends it one."""
+
+    def __init__(self, device: HipDevice, stream: int) -> None:
+        self.native = c_void_p()
+        LIBRARY.rocblas_create_handle(self.native)
+        device.release_with(self, LIBRARY.rocblas_destroy_handle, self.native)
+        LIBRARY.rocblas_set_stream(self.native, stream)
+        LIBRARY.rocblas_set_workspace(self.native, None, 0)
+        LIBRARY.rocblas_set_atomics_mode(self.native, Constant.rocblas_atomics_not_allowed)
+
+
+class Rocblas:
+    """The library on one device."""
+
+    def __init__(self, device: HipDevice) -> None:
+        self.device = device
+        text = ctypes.create_string_buffer(256)
+        LIBRARY.rocblas_get_version_string(text, len(text))
+        self.version = text.value.decode()
+        _require_kernels(device.arch)
+        with device.current():
+            self._handle = Handle(device, 0)
+        self._lock = threading.Lock()
+
+    def workspace(self, gemm: Gemm) -> int:
+        """The bytes that the call's fastest kernel needs. With fewer, it gets another kernel."""
+        handle, size = self._handle.native, c_size_t()
+        nowhere = dict.fromkeys((gemm.a.name, gemm.b.name, gemm.d.name, gemm.epilogue.addend), 0)
+        with self._lock, self.device.current():
+            LIBRARY.rocblas_start_device_memory_size_query(handle)
+            try:
+                LIBRARY.rocblas_gemm_strided_batched_ex(handle, *_arguments(gemm, nowhere))
+            finally:
+                LIBRARY.rocblas_stop_device_memory_size_query(handle, size)
+        return size.value
+
+
+@dataclass(frozen=True)
+class Multiply(Step):
+    """D = AB + beta × C: all that rocBLAS knows of an epilogue."""
+
+    device: HipDevice
+    gemm: Gemm
+    workspace: str
+    workspace_size: int
+
+    def bind(self, addresses: Addresses) -> Launch:
+        arguments, workspace = _arguments(self.gemm, addresses), addresses[self.workspace]
+
+        def launch(stream: HipStream) -> None:
+            handle = stream.handle(Handle, self.device).native
+            LIBRARY.rocblas_set_workspace(handle, workspace, self.workspace_size)
+            LIBRARY.rocblas_gemm_strided_batched_ex(handle, *arguments)
+
+        return launch
+
+
+def _arguments(gemm: Gemm, addresses: Any) -> tuple[object, ...]:
+    def matrix(m: Matrix, name: str | None = None) -> tuple[int, ...]:
+        return addresses[name or m.name], TYPES[m.dtype], m.ld, m.batch_stride
+
+    compute = gemm.mode.accumulator
+    alpha, beta = (ctypes.byref(scalar(x, compute)) for x in (1, gemm.epilogue.beta))
+    return (
+        *(_OPERATIONS[gemm.a.transposed], _OPERATIONS[gemm.b.transposed], gemm.m, gemm.n, gemm.k),
+        *(alpha, *matrix(gemm.a), *matrix(gemm.b)),
+        *(beta, *matrix(gemm.d, gemm.epilogue.addend), *matrix(gemm.d)),
+        *(gemm.batch, TYPES[compute]),
+        *(Constant.rocblas_gemm_algo_standard, 0, Constant.rocblas_gemm_flags_none),
+    )
+
+
+def _require_kernels(arch: str) -> None:
+    """rocBLAS aborts the process at its first call on a card that it was not built for."""
+    beside = LIBRARY.path.resolve().parent / "rocblas"
+    folder = Path(os.environ.get("ROCBLAS_TENSILE_LIBPATH") or beside)
+    names = [path.name for path in folder.rglob("TensileLibrary*gfx*")]
+    if names and not any(arch in name for name in names):
+        raise Unusable(f"this rocBLAS has no kernels for {arch} in {folder}")

@@ -1,0 +1,83 @@
+"""The rocBLAS plan: whatever the types, the bias and the dims, one list of steps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onedpy.backends.amd.device import HipDevice
+from onedpy.backends.amd.rocblas import miopen
+from onedpy.backends.amd.rocblas.gemm import Multiply, Rocblas
+from onedpy.backends.blas.batch import MAX_EXTENT
+from onedpy.backends.blas.gemm import Gemm
+from onedpy.backends.blas.mode import Mode
+from onedpy.backends.blas.planner import BlasMatmul
+from onedpy.errors import BackendError
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dtypes import DataType
+from onedpy.memory.scratchpad import ALIGNMENT, Scratchpad
+from onedpy.primitives.operand import Operand, Quantized
+from onedpy.primitives.plan import Decline, Step, dispatch, require
+from onedpy.primitives.problem import Reorder
+
+T = DataType
+MODES = (
+    Mode((T.s8, T.s8), (T.s32,)),
+    Mode((T.f16, T.f16), (T.f32, T.f16)),
+    Mode((T.bf16, T.bf16), (T.f32, T.bf16)),
+    Mode((T.f32, T.f32), (T.f32,)),
+    Mode((T.f64, T.f64), (T.f64,)),
+)
+
+
+class RocblasMatmul(BlasMatmul[HipDevice]):
+    name = "rocblas"
+
+    def modes(self) -> Sequence[Mode]:
+        self.device.library(Rocblas)
+        return MODES
+
+    def call(self, gemm: Gemm, scratch: Scratchpad) -> Sequence[Step]:
+        epilogue = gemm.epilogue
+        extents = gemm.m, gemm.n, gemm.k, gemm.a.ld, gemm.b.ld, gemm.d.ld
+        require(max(extents) <= MAX_EXTENT, "a dim or a leading dim is 2**31 or more")
+        require(not (epilogue.a_scales or epilogue.b_scales), "rocBLAS applies no scales")
+        require(
+            not (epilogue.addend and gemm.mode.accumulator.is_integer),
+            "its integer beta is whole, and wraps around where the sum post-op saturates",
+        )
+        after = self._on_miopen(gemm, scratch)
+        try:
+            needed = self.device.library(Rocblas).workspace(gemm)
+        except BackendError as error:
+            raise Decline(str(error)) from error
+        limit = self.workspace_limit(gemm)
+        # Given no workspace at all, rocBLAS would allocate one of its own.
+        size = max(limit if self.is_runtime else min(needed, limit), ALIGNMENT)
+        return [Multiply(self.device, gemm, scratch.book("workspace", size), size), *after]
+
+    def _on_miopen(self, gemm: Gemm, scratch: Scratchpad) -> list[Step]:
+        """The bias and the activation. Declining a narrow D brings an f32 one in scratch."""
+        epilogue, problem = gemm.epilogue, self.problem
+        bias, activation = epilogue.bias, epilogue.activation
+        # Booked for every shape: at M = 1, a binary post-op's operand looks like a bias too.
+        wide_bias = scratch.book("bias", T.f32.nbytes(gemm.m) if problem.stages else 0)
+        if not (bias or activation):
+            return []
+        covered = sum(map(bool, (epilogue.addend, bias, activation)))
+        require(
+            covered == len(problem.stages) and problem.dst.is_bare,
+            "a generated kernel must follow, and does the bias and the activation in its one pass",
+        )
+        require(gemm.d.dtype is T.f32, "MIOpen must see the unrounded sums, as f32")
+        self.device.library(miopen.Miopen)
+        steps: list[Step] = []
+        if bias and bias.dtype is not T.f32:
+            wide = Operand(wide_bias, MemoryDesc(bias.dims, T.f32))
+            widen = Reorder(src=Quantized(bias), dst=Quantized(wide))
+            steps += dispatch(self.device, widen, scratch.nested("widen"))
+            bias = wide
+        if bias:
+            steps.append(miopen.AddBias(self.device, gemm, bias.name))
+        if activation:
+            steps.append(miopen.Activation(self.device, gemm, activation))
+        return steps

@@ -1,0 +1,159 @@
+"""MIOpen: its declarations, and the steps that add a bias and activate f32 sums in place."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from ctypes import POINTER, byref, c_double, c_float, c_int, c_size_t, c_void_p
+from enum import IntEnum
+from typing import NamedTuple
+
+from onedpy.backends.amd.device import HipDevice
+from onedpy.backends.amd.library import Library
+from onedpy.backends.amd.queue import HipStream
+from onedpy.backends.blas.gemm import Gemm
+from onedpy.primitives.epilogue import Activate
+from onedpy.primitives.plan import Addresses, Decline, Step, require
+from onedpy.runtime.device import Launch
+
+
+class Constant(IntEnum):
+    """Under their names in miopen.h."""
+
+    miopenFloat = 1
+    miopenTensorOpAdd = 0
+    miopenActivationLOGISTIC = 1
+    miopenActivationTANH = 2
+    miopenActivationABS = 5
+    miopenActivationLEAKYRELU = 8
+    miopenActivationELU = 9
+
+
+_BLENDED = c_void_p, c_void_p, c_void_p  # a factor, a descriptor and an address
+LIBRARY = Library(
+    "MIOpen",
+    "miopenGetErrorString",
+    {
+        "miopenGetVersion": [POINTER(c_size_t)] * 3,
+        "miopenCreateWithStream": [POINTER(c_void_p), c_void_p],
+        "miopenDestroy": [c_void_p],
+        "miopenCreateTensorDescriptor": [POINTER(c_void_p)],
+        "miopenSetTensorDescriptor": [c_void_p, c_int, c_int, POINTER(c_int), POINTER(c_int)],
+        "miopenDestroyTensorDescriptor": [c_void_p],
+        "miopenCreateActivationDescriptor": [POINTER(c_void_p)],
+        "miopenSetActivationDescriptor": [c_void_p, c_int, c_double, c_double, c_double],
+        "miopenDestroyActivationDescriptor": [c_void_p],
+        "miopenOpTensor": [c_void_p, c_int, *_BLENDED * 3],
+        "miopenActivationForward": [c_void_p, c_void_p, *_BLENDED * 2],
+    },
+)
+
+MAX_ELEMENTS = 2**31 - 1
+"""Its kernels index with `int`."""
+ONE, ZERO = byref(c_float(1)), byref(c_float(0))
+
+
+class Miopen:
+    """The library, once it has loaded."""
+
+    def __init__(self, _: HipDevice) -> None:
+        parts = [c_size_t(), c_size_t(), c_size_t()]
+        LIBRARY.miopenGetVersion(*parts)
+        self.version = ".".join(str(part.value) for part in parts)
+
+
+class Handle:
+    """A miopenHandle_t on one stream."""
+
+    def __init__(self, device: HipDevice, stream: int) -> None:
+        self.native = c_void_p()
+        LIBRARY.miopenCreateWithStream(self.native, stream)
+        device.release_with(self, LIBRARY.miopenDestroy, self.native)
+
+
+class Shape(NamedTuple):
+    dims: Sequence[int]
+    strides: Sequence[int]
+
+    @staticmethod
+    def of_result(gemm: Gemm) -> Shape:
+        """D as [batch, columns, rows]. MIOpen's fast kernels want the first to be 1."""
+        d, batch = gemm.d, gemm.batch
+        size = d.cols * d.ld
+        if batch == 1 or d.batch_stride == size:
+            shape = Shape((1, batch * d.cols, d.rows), (batch * size, d.ld, 1))
+        else:
+            shape = Shape((batch, d.cols, d.rows), (d.batch_stride, d.ld, 1))
+        reach = max(dim * stride for dim, stride in zip(*shape, strict=True))
+        require(reach <= MAX_ELEMENTS, "MIOpen takes fewer than 2**31 elements")
+        return shape
+
+
+class Tensor:
+    """A descriptor of f32 values, which ctypes passes as its handle."""
+
+    def __init__(self, shape: Shape) -> None:
+        self._as_parameter_ = native = c_void_p()
+        LIBRARY.miopenCreateTensorDescriptor(native)
+        weakref.finalize(self, LIBRARY.miopenDestroyTensorDescriptor, native).atexit = False
+        dims, strides = ((c_int * len(values))(*values) for values in shape)
+        LIBRARY.miopenSetTensorDescriptor(native, Constant.miopenFloat, len(dims), dims, strides)
+
+
+class AddBias(Step):
+    """D += one f32 for each of its rows, found at `addresses[bias]`."""
+
+    def __init__(self, device: HipDevice, gemm: Gemm, bias: str) -> None:
+        self.device, self.names = device, (gemm.d.name, bias)
+        self.sums = Tensor(Shape.of_result(gemm))
+        self.bias = Tensor(Shape((1, 1, gemm.m), (gemm.m, gemm.m, 1)))
+
+    def bind(self, addresses: Addresses) -> Launch:
+        sums, bias = (addresses[name] for name in self.names)
+        return lambda stream: LIBRARY.miopenOpTensor(
+            _handle(stream, self.device),
+            Constant.miopenTensorOpAdd,
+            *(ONE, self.sums, sums),
+            *(ONE, self.bias, bias),
+            *(ZERO, self.sums, sums),
+        )
+
+
+class Activation(Step):
+    """D = activation(D)."""
+
+    def __init__(self, device: HipDevice, gemm: Gemm, stage: Activate) -> None:
+        mode, alpha = _mode(stage)
+        self.device, self.name = device, gemm.d.name
+        self.sums = Tensor(Shape.of_result(gemm))
+        self.native = c_void_p()
+        LIBRARY.miopenCreateActivationDescriptor(self.native)
+        destroy = LIBRARY.miopenDestroyActivationDescriptor
+        weakref.finalize(self, destroy, self.native).atexit = False
+        LIBRARY.miopenSetActivationDescriptor(self.native, mode, alpha, 1.0, 0.0)
+
+    def bind(self, addresses: Addresses) -> Launch:
+        sums = self.sums, addresses[self.name]
+        return lambda stream: LIBRARY.miopenActivationForward(
+            _handle(stream, self.device), self.native, ONE, *sums, ZERO, *sums
+        )
+
+
+def _handle(stream: HipStream, device: HipDevice) -> c_void_p:
+    return stream.handle(Handle, device).native
+
+
+def _mode(stage: Activate) -> tuple[Constant, float]:
+    """MIOpen's mode and its alpha."""
+    match stage.alg:
+        case "relu" if stage.alpha:
+            return Constant.miopenActivationLEAKYRELU, stage.alpha
+        case "relu" | "elu":  # MIOpen's own RELU multiplies by 0, which makes NaN of −∞
+            return Constant.miopenActivationELU, stage.alpha
+        case "tanh":
+            return Constant.miopenActivationTANH, 1.0
+        case "logistic":
+            return Constant.miopenActivationLOGISTIC, 0.0
+        case "abs":
+            return Constant.miopenActivationABS, 0.0
+    raise Decline(f"MIOpen has no {stage.alg}")
