@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
+import sys
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,7 +13,7 @@ import numpy as np
 from onedpy.errors import InvalidArgument
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dlpack import View
-from onedpy.memory.dtypes import Array, convert
+from onedpy.memory.dtypes import Array, DataType, convert
 from onedpy.memory.host import array_at
 from onedpy.memory.memory import Memory
 from onedpy.primitives.operation import Operation
@@ -22,9 +24,9 @@ MAX_OVERLAP_WORK = 100_000
 
 
 class Foreign(NamedTuple):
-    """An argument that is not a Memory: an array's view, or a number."""
+    """An argument that is not a Memory: an array, its view, or a number."""
 
-    value: View | float
+    value: Any
     call_key: Hashable
 
 
@@ -35,20 +37,35 @@ def adopt(engine: Engine, name: str, value: Any) -> Argument:
     """Enough about a value to recognise it again, as cheaply as that can be had."""
     if isinstance(value, Memory):
         return value
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        return Foreign(float(value), repr(value))
-    try:
-        view = engine.device.view(value)
-    except InvalidArgument as error:
-        raise InvalidArgument(f"{name}: {error}") from None
+    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        # Asking PyTorch directly takes a tenth of the time that DLPack does.
+        with contextlib.suppress(RuntimeError):  # no storage: DLPack will say so
+            place = value.data_ptr(), value.shape, value.stride(), value.device
+            return Foreign(value, (*place, value.dtype, value.requires_grad))
+    if is_number(value):
+        return Foreign(value, repr(value))
+    view = _view(engine, name, value)
     return Foreign(view, view._replace(owner=None))
 
 
-def as_memory(engine: Engine, name: str, value: Memory | View) -> Memory:
+def is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _view(engine: Engine, name: str, array: Any) -> View:
+    try:
+        return engine.device.view(array)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{name}: {error}") from None
+
+
+def as_memory(engine: Engine, name: str, value: Any) -> Memory:
     if isinstance(value, Memory):
         if value.engine is not engine:
             raise InvalidArgument(f"{name} is on {value.engine}, expected {engine}")
         return value
+    if not isinstance(value, View):
+        value = _view(engine, name, value)
     if value.device != engine.device.dlpack_device:
         raise InvalidArgument(f"{name} is not on {engine}: Memory.from_array copies it there")
     try:
@@ -68,12 +85,16 @@ def number_bytes(operation: Operation, name: str, value: float) -> bytes:
             f"can be a number such as {value}"
         )
     dtype = parameter.dtype
-    if dtype.is_integer and not (value.is_integer() and dtype.min <= value <= dtype.max):
+    if dtype.is_integer:
+        fits = dtype.min <= value <= dtype.max and value == int(value)
+    else:
+        fits = not isinstance(value, int) or abs(value) <= DataType.f64.max
+    if not fits:
         raise InvalidArgument(f"{name} is {value}, which is not a value of {dtype}")
-    return convert(np.array([value]), dtype).tobytes()
+    return convert(np.array([float(value)]), dtype).tobytes()
 
 
-def check_keys(expected: Mapping[str, object], given: Mapping[str, object]) -> None:
+def check_keys(expected: tuple[str, ...], given: Mapping[str, object]) -> None:
     missing = [name for name in expected if name not in given]
     unknown = [name for name in given if name not in expected]
     if missing or unknown:

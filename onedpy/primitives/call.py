@@ -5,10 +5,10 @@ from __future__ import annotations
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from onedpy.errors import InvalidArgument
 from onedpy.memory.desc import MemoryDesc
-from onedpy.memory.dlpack import View
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import Axis, Factor
 from onedpy.memory.memory import Memory
@@ -62,20 +62,19 @@ class Call:
     def __init__(self, engine: Engine, program: Program, args: Mapping[str, Argument]) -> None:
         operation = program.operation
         has_scratchpad = operation.attr.scratchpad == "user"
-        arguments.check_keys(
-            {**program.descs, **({"scratchpad": None} if has_scratchpad else {})}, args
-        )
+        arguments.check_keys(program.args, args)
         memories, numbers = {}, {}
         for name, arg in args.items():
-            value = arg.value if isinstance(arg, Foreign) else arg
-            if isinstance(value, Memory | View):
-                memories[name] = arguments.as_memory(engine, name, value)
-            else:
+            value: Any = arg.value if isinstance(arg, Foreign) else arg
+            if arguments.is_number(value):
                 numbers[name] = arguments.number_bytes(operation, name, value)
+            else:
+                memories[name] = arguments.as_memory(engine, name, value)
         given = {name: m.desc for name, m in memories.items() if name != "scratchpad"}
         self.descs = operation.bind(program.descs, given)
         outputs = operation.outputs + (("scratchpad",) if has_scratchpad else ())
         arguments.check_writes(outputs, memories)
+        self.has_arrays = any(isinstance(arg, Foreign) for arg in args.values())
         self.nbytes = sum(memory.desc.size for memory in memories.values())
 
         self._device = engine.device

@@ -74,8 +74,7 @@ class PrimitiveDesc:
     @property
     def args(self) -> tuple[str, ...]:
         """The keys that `execute` needs."""
-        scratchpad = ("scratchpad",) if self.attr.scratchpad == "user" else ()
-        return (*self._program.descs, *scratchpad)
+        return self._program.args
 
     def next_impl(self) -> PrimitiveDesc | None:
         """The descriptor of the next implementation that takes the problem, if there is one."""

@@ -61,7 +61,9 @@ class Primitive:
             except MemoryError as error:
                 raise BackendError(f"{self.impl} ran out of host memory: {error}") from error
             finally:
-                queue.hold(values, call.nbytes)
+                # Captured work is not running, and its framework's pool reuses dropped arrays.
+                if not call.has_arrays or queue.capture() is None:
+                    queue.hold(values, call.nbytes)
         if self._is_verbose:
             verbose.log("exec", self._program, call.descs, start)
 

@@ -71,6 +71,11 @@ class Program:
         return f"{self.plan.device.kind}:{self.plan.name}"
 
     @cached_property
+    def args(self) -> tuple[str, ...]:
+        scratchpad = ("scratchpad",) if self.operation.attr.scratchpad == "user" else ()
+        return (*self.descs, *scratchpad)
+
+    @cached_property
     def is_runtime(self) -> bool:
         return any(desc.is_runtime for desc in self.descs.values())
 

@@ -110,7 +110,8 @@ class CudaDevice(KernelDevice):
             return CudaQueue.create(self)
         handle = stream_handle(native)
         stream = cu.CUstream(handle)
-        if handle > PER_THREAD:
+        # Asking would spoil a capture.
+        if handle > PER_THREAD and not check(cu.cuStreamIsCapturing(stream)):
             with self.current():
                 if int(check(cu.cuStreamGetDevice(stream))) != int(self.handle):
                     raise InvalidArgument(f"native {native!r} is not on cuda device {self.index}")
