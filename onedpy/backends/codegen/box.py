@@ -14,7 +14,7 @@ from onedpy.backends.codegen.printer import Expr
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.layout import ceil_div
 from onedpy.primitives import epilogue
-from onedpy.primitives.operand import Operand
+from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.problem import Reorder
 
 VECTOR_BITS = 128
@@ -136,13 +136,12 @@ class Box:
         )
         return "".join(loads) + each
 
-    def store(self, known: Mapping[Operand, Expr]) -> str:
-        """Statements that quantise `values` into dst. Operands in `known` need no load."""
-        dst, builder = self.problem.dst, self.builder
-        load = builder.loader(self.index)
+    def store(self, dst: Quantized) -> str:
+        """Statements that quantise `values` into dst."""
+        builder = self.builder
         each = self._each(
             "real x = values[e];",
-            builder.stages(epilogue.quantization(dst), lambda o: known.get(o) or load(o)),
+            builder.stages(epilogue.quantization(dst), builder.loader(self.index)),
             f"put_bits(out, {self._place(dst.data)}, {dst.dtype.bits}, {builder.code()});",
         )
         return self._words(dst.data, "out") + each + self._vectors("store", dst.data, "out")

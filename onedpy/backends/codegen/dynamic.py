@@ -24,8 +24,6 @@ MAX_BOX_BITS = 4
 MIN_BOX_BITS = 2
 MAX_KEPT = 128
 """Values in one thread's registers."""
-ENOUGH_BOXES = 2
-"""A team grows until its threads have no more than this each, or it fills the block."""
 MAX_SERIAL = 256
 """Elements for one thread of the amax kernel. A larger group is reduced in two launches."""
 SMALL_TEAM = 32
@@ -44,7 +42,7 @@ def fused_rows(device: KernelDevice, problem: Reorder, scales: Operand) -> Kerne
     if len(bits) < MIN_BOX_BITS or vector(dst)[:1] != bits[:1]:
         return None
     boxes = group >> len(bits)
-    team = min(THREADS, 1 << (ceil_div(boxes, ENOUGH_BOXES) - 1).bit_length())
+    team = min(THREADS, 1 << (boxes - 1).bit_length())
     each = ceil_div(boxes, team)
     if each << len(bits) > MAX_KEPT or len(problem.stages) >= LONG_EPILOGUE:
         return None
@@ -65,9 +63,15 @@ def fused_rows(device: KernelDevice, problem: Reorder, scales: Operand) -> Kerne
         "scale_code": _scale_code(builder, problem.dst.dtype, scales.dtype),
         "stored_scale": printer.decode("code", scales.dtype, builder.real),
         "scale_offset": builder.offset(scales, position),
-        "store_box": box.store({scales: Expr("scale", builder.real)}),
+        "store_box": box.store(replace(problem.dst, scales=None)),
     }
-    constants = {"BOX": box.size, "BOXES": each, "TEAM": team, **builder.store(scales)}
+    constants = {
+        "BOX": box.size,
+        "BOXES": each,
+        "TEAM": team,
+        "NARROW_DST": int(dst.dtype.bits <= 8 and dst.dtype is not DataType.e8m0),
+        **builder.store(scales),
+    }
     return builder.kernel("quantize", ceil_div(count * team, THREADS), constants, holes, ["team.h"])
 
 

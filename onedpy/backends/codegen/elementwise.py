@@ -54,7 +54,7 @@ def elementwise(device: KernelDevice, problem: Reorder) -> list[Kernel]:
         "locate_box": "\n".join(locate),
         "is_box_inside": f"{builder.within('dims', last, dst.dims)} && {builder.is_live(last)}",
         "load_box": box.load(),
-        "store_box": box.store({}) if stores_vectors else "",
+        "store_box": box.store(problem.dst) if stores_vectors else "",
         "locate_element": box.locate_element(),
         "is_in_padded_dims": builder.within("padded", box.index, dst.padded_dims),
         "is_in_dims": builder.within("dims", box.index, dst.dims),
@@ -90,6 +90,10 @@ def _box_bits(problem: Reorder) -> list[Bit]:
     src, dst = vector(problem.src.desc), vector(problem.dst.desc)
     if not problem.is_aligned:  # one byte at a time
         return dst[:1]
+    # A store should fill whole sectors, so dst's next bit is left to the neighbouring thread.
+    for stride, bit in digits(problem.dst.desc):
+        if stride == 1 << len(dst) and bit in src and dst:
+            del src[src.index(bit) :]
     while len({*src, *dst}) > limit:
         is_src_longer = problem.src.dtype.bits << len(src) >= problem.dst.dtype.bits << len(dst)
         (src if src and (is_src_longer or len(dst) <= 1) else dst).pop()

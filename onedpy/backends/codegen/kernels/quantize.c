@@ -1,6 +1,16 @@
 // Dynamic quantisation along rows in one pass: a team keeps its group in registers, as BOXES boxes
 // a thread, while it finds the scale.
 
+// Within 2^-60 and 2^60, nothing that a narrow dst can tell from 0 underflows or overflows below.
+#define TAME 1.1529215e18f
+
+// x / scale by its reciprocal and one correction: IEEE division's own steps, less the range checks
+// and the reciprocal that it would repeat for every element.
+FUNCTION real tame_quotient(real x, real scale, real reciprocal) {
+  const real estimate = x * reciprocal;
+  return fma(-fma(estimate, scale, -x), reciprocal, estimate);
+}
+
 KERNEL(quantize)($parameters) {
   SHARED real partial[THREADS];
   const int lane = THREAD_ID % TEAM;
@@ -27,11 +37,18 @@ KERNEL(quantize)($parameters) {
 
   const $code_type code = $scale_code;
   const real scale = $stored_scale;
+  const real reciprocal = 1 / scale;
+  const bool is_tame = NARROW_DST && amax < TAME && scale < TAME && reciprocal < TAME;
   if (has_group && lane == 0) STORE($scale_offset, code);
   UNROLL for (int box = 0; box < BOXES; box++) {
     const index_t column = begin + (box * TEAM + lane) * BOX;
     if (column < end) {
-      const real* values = kept[box];
+      real* values = kept[box];
+      if (is_tame) {
+        UNROLL for (int e = 0; e < BOX; e++) values[e] = tame_quotient(values[e], scale, reciprocal);
+      } else {
+        UNROLL for (int e = 0; e < BOX; e++) values[e] /= scale;
+      }
       $store_box
     }
   }
