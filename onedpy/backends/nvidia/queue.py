@@ -48,13 +48,16 @@ class CudaQueue(Queue):
         return queue
 
     def run(self, launches: Iterable[Launch]) -> None:
-        # `device.current()`, without the cost of a generator.
-        check(cu.cuCtxPushCurrent(self.device.context))
+        # Beside a framework the context is current already, and asking is cheaper than pushing.
+        is_current = cu.cuCtxGetCurrent()[1] == self.device.context
+        if not is_current:
+            check(cu.cuCtxPushCurrent(self.device.context))
         try:
             for launch in launches:
                 launch(self.native)
         finally:
-            cu.cuCtxPopCurrent()
+            if not is_current:
+                cu.cuCtxPopCurrent()
 
     def synchronize(self) -> None:
         with self.device.current():
