@@ -61,9 +61,16 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "engine_kind" in metafunc.fixturenames:
         kinds = metafunc.config.getoption("engine") or KINDS
-        if marker := metafunc.definition.get_closest_marker("engines"):
-            kinds = [kind for kind in kinds if kind in marker.args]
         metafunc.parametrize("engine_kind", kinds, scope="module")
+
+
+def pytest_collection_modifyitems(items):
+    def applies(item):
+        marker = item.get_closest_marker("engines")
+        kind = item.callspec.params.get("engine_kind") if hasattr(item, "callspec") else None
+        return marker is None or kind is None or kind in marker.args
+
+    items[:] = filter(applies, items)
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import Binary, Eltwise, Gaps, GroupedMatmul, Param, Sum, check
+from tests.support import Binary, Eltwise, Gaps, GroupedMatmul, Param, Sum, check, named
 
 BF16 = GroupedMatmul("bf16:bf16:bf16", "ab:acb:ab", bias=Param(dtype="bf16"))
 W8A8 = GroupedMatmul(
@@ -42,13 +42,13 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
+@named(**CASES)
 def test_uneven_experts(engine, case):
     check(engine, case, "300x256:5x256x144", data={"offsets": [1, 1, 140, 157, 300]})
     check(engine, case, "37x70:4x70x19", "9x32:1x32x16", "50x32:70x32x16")
 
 
-@pytest.mark.parametrize("case", [BF16, W8A8], ids=["bf16", "w8a8"])
+@named(bf16=BF16, w8a8=W8A8)
 @pytest.mark.parametrize(
     "offsets",
     [
@@ -66,7 +66,7 @@ def test_offsets_are_clamped_and_unowned_rows_kept(engine, case, offsets):
     check(engine, case, "140x64:4x64x48", data={"offsets": offsets})
 
 
-@pytest.mark.parametrize("case", [BF16, W8A8], ids=["bf16", "w8a8"])
+@named(bf16=BF16, w8a8=W8A8)
 def test_runtime_rows(engine, case):
     check(engine, case.but(runtime="M"), *(f"{m}x64:4x64x48" for m in (140, 1, 0, 33)))
 

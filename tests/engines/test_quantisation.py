@@ -4,14 +4,10 @@ import numpy as np
 import pytest
 
 import onedpy as od
-from tests.support import Binary, Eltwise, Matmul, Param, Sum, Trial, check, implementations
+from tests.support import Binary, Eltwise, Matmul, Param, Sum, Trial, check, implementations, named
 
 SHAPES = ("130x256:256x144", "5x200:200x37")  # the second leaves every group partial
 BOTH = (0, 1)
-
-
-def named(**cases):
-    return pytest.mark.parametrize("case", cases.values(), ids=list(cases))
 
 
 def linear(types, layouts="ab:ba:ab", **attributes):

@@ -6,15 +6,11 @@ import numpy as np
 import pytest
 
 import onedpy as od
-from tests.support import Gaps, Param, Reorder, Sum, Trial, check, implementations
+from tests.support import Gaps, Param, Reorder, Sum, Trial, check, implementations, named
 from tests.support.layouts import ORDERS
 
 SHAPES = ("128x256", "37x70", "1x1")
 BOTH = (0, 1)
-
-
-def named(**cases):
-    return pytest.mark.parametrize("case", cases.values(), ids=list(cases))
 
 
 @pytest.mark.parametrize("order", ORDERS)

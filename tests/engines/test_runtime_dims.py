@@ -16,6 +16,7 @@ from tests.support import (
     Trial,
     check,
     implementations,
+    named,
 )
 from tests.support.harness import Buffer
 
@@ -33,10 +34,9 @@ LAYERS = {
     "blocked": Matmul("s8:s8:s32", "col32_2r_4r4:Ab32a:Ab32a"),
     "dynamic": Matmul("bf16:bf16:f8_e4m3", "ab:ba:ab", scales={"dst": Param((), dynamic=True)}),
 }
-layers = pytest.mark.parametrize("case", LAYERS.values(), ids=list(LAYERS))
 
 
-@layers
+@named(**LAYERS)
 def test_one_primitive_serves_every_m(engine, case):
     shapes = (f"{m}x256:256x136" for m in (17, 1, 300, 0, 64, 17))
     check(engine, case.but(runtime="M"), *shapes)
@@ -121,7 +121,7 @@ def test_a_scratchpad_never_shrinks_as_m_grows(engine, case, weights):
         assert not shrinks, f"{pd.impl} books less at M = {shrinks}"
 
 
-@layers
+@named(**LAYERS)
 def test_a_used_scratchpad_serves_every_smaller_m(engine, stream, case):
     case = case.but(runtime="M")
     trials = [Trial(engine, case, f"{m}x1024:1024x72") for m in (130, 1, 65, 16)]
@@ -134,7 +134,7 @@ def test_a_used_scratchpad_serves_every_smaller_m(engine, stream, case):
             trial.verify(buffers | {"scratchpad": scratchpad})
 
 
-@layers
+@named(**LAYERS)
 def test_library_scratch_grows_under_queued_work(engine, stream, case):
     case = case.but(runtime="M", options={"scratchpad": "library"})
     trials = [Trial(engine, case, f"{m}x256:256x136") for m in (1, 17, 300, 17)]

@@ -17,7 +17,15 @@ from tests.support.cases import (
     Select,
     Sum,
 )
-from tests.support.harness import Trial, check, implementations, run_python, window
+from tests.support.harness import (
+    Trial,
+    check,
+    implementations,
+    keep_busy,
+    named,
+    run_python,
+    window,
+)
 from tests.support.layouts import Gaps, Tensor
 
 __all__ = [
@@ -35,6 +43,8 @@ __all__ = [
     "Trial",
     "check",
     "implementations",
+    "keep_busy",
+    "named",
     "run_python",
     "window",
 ]

@@ -25,6 +25,11 @@ GUARD = 256  # poisoned bytes on either side of an output
 impl_filter = ""  # set by `--impl`
 
 
+def named(**cases):
+    """Parametrise a test's `case`."""
+    return pytest.mark.parametrize("case", cases.values(), ids=list(cases))
+
+
 def implementations(pd):
     """`pd` and every later implementation that takes its problem."""
     found = []
@@ -61,6 +66,21 @@ def window(block, desc, offset=0):
 @functools.cache
 def _stream(engine):
     return od.Stream(engine)
+
+
+@functools.cache
+def _long_job(engine):
+    size = 2048 if engine.kind == "cuda" else 96
+    desc = od.MemoryDesc((size, size), "f32")
+    args = {name: od.Memory(desc, engine) for name in ("src", "weights", "dst")}
+    return od.matmul_pd(engine, desc, desc, desc).create(), args
+
+
+def keep_busy(stream):
+    """Queue work that outlasts the host's next few calls, so that a missing wait shows."""
+    primitive, args = _long_job(stream.engine)
+    for _ in range(40 if stream.engine.kind == "cuda" else 4):
+        primitive.execute(stream, args)
 
 
 class Buffer:

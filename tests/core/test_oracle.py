@@ -1,0 +1,92 @@
+"""The suite's own judge: it must reject the faults that it is there to find."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import onedpy as od
+from tests.support import Eltwise, Gaps, Matmul, Param, Reorder, Sum, Trial, window
+from tests.support.formats import FORMATS, every_value
+
+SCALED = {"src": Param(0), "weights": Param(1)}
+GROUPED = {"weights": Param((0, 1), groups=(32, 1))}
+SHAPE = "20x128:128x24"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name"),
+    [
+        ("bf16", "bfloat16"),
+        ("f8_e4m3", "float8_e4m3fn"),
+        ("f8_e5m2", "float8_e5m2"),
+        ("f8_e4m3fnuz", "float8_e4m3fnuz"),
+        ("f8_e5m2fnuz", "float8_e5m2fnuz"),
+        ("f4_e2m1", "float4_e2m1fn"),
+        ("e8m0", "float8_e8m0fnu"),
+    ],
+)
+def test_formats_agree_with_ml_dtypes(dtype, name):
+    values, bits = every_value(dtype), FORMATS[dtype].bits
+    codes = np.arange(2**bits).astype(f"u{max(bits // 8, 1)}")
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(values, codes.view(getattr(ml_dtypes, name)).astype(float))
+    numbers = ~np.isnan(values)
+    assert np.array_equal(FORMATS[dtype].encode(values[numbers]), codes[numbers])
+
+
+def impersonate(cpu, right, wrong, data=None):
+    """Judge the result of the `wrong` case, or of altered data, as that of the `right` one."""
+    trial = Trial(cpu, right, SHAPE)
+    other = Trial(cpu, wrong, SHAPE, trial.data | (data(trial.data) if data else {}))
+    args, buffers = trial.bind(trial.pd("ref"))
+    args["dst"].write(other.run(other.pd("ref"))["dst"])
+    trial.verify(buffers)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Matmul("f32:f32:f32"),
+        Matmul("bf16:bf16:bf16", post_ops=[Eltwise("gelu_tanh")]),
+        Matmul("s8:s8:s8", scales=SCALED | {"dst": Param()}),
+        Matmul("bf16:u4:bf16", scales=GROUPED),
+        Matmul("f8_e4m3:f8_e4m3:f8_e4m3"),
+    ],
+    ids=lambda case: case.types,
+)
+def test_one_missing_product_is_noticed(cpu, case):
+    impersonate(cpu, case, case)
+    with pytest.raises(AssertionError, match="wrong"):
+        impersonate(cpu, case, case, lambda data: {"src": data["src"] * (np.arange(128) < 127)})
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        (Matmul("f32:f32:f32"), Matmul("f32:f32:bf16")),
+        (Matmul("s8:s8:s32"), Matmul("s8:s8:f16")),
+        (
+            Matmul("s8:s8:f32", scales=SCALED, post_ops=[Eltwise("gelu_erf")]),
+            Matmul("s8:s8:f32", scales=SCALED, post_ops=[Eltwise("gelu_tanh")]),
+        ),
+        (Matmul("f16:f16:f16", post_ops=[Sum(1.01)]), Matmul("f16:f16:f16", post_ops=[Sum(1)])),
+    ],
+    ids=["rounded-sum", "rounded-integer", "other-gelu", "truncated-scale"],
+)
+def test_nearly_right_arithmetic_is_noticed(cpu, right, wrong):
+    with pytest.raises(AssertionError, match="wrong"):
+        impersonate(cpu, right, wrong)
+
+
+@pytest.mark.parametrize(
+    ("layout", "offset", "message"),
+    [("aB8b", 7, "padding"), (Gaps("ab", 1), 7, "gaps"), ("ab", 21, "outside")],
+)
+def test_a_stray_byte_is_noticed(cpu, layout, offset, message):
+    trial = Trial(cpu, Reorder("u8:u8", (None, layout)), "3x7")
+    pd = trial.pd("ref")
+    args, buffers = trial.bind(pd)
+    pd.create().execute(od.Stream(cpu), args)
+    window(args["dst"], od.MemoryDesc((1,), "u8"), offset).write_bytes(b"\1")
+    with pytest.raises(AssertionError, match=message):
+        trial.verify(buffers)

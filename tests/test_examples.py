@@ -1,0 +1,56 @@
+"""The examples and the README's code run, and print what they promise."""
+
+import os
+import re
+
+import pytest
+
+from tests.support.formats import FORMATS
+from tests.support.harness import ROOT, run_python
+
+pytestmark = pytest.mark.slow
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def run_example(name, *arguments):
+    path = f"examples/{name}.py"
+    argv = [path, *arguments]
+    code = f"import runpy, sys; sys.argv = {argv!r}; runpy.run_path({path!r}, run_name='__main__')"
+    return run_python(code).stdout
+
+
+def test_the_readmes_code_runs():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    blocks = re.findall(r"^```python\n(.*?)^```", readme, re.MULTILINE | re.DOTALL)
+    assert blocks
+    run_python("\n".join(blocks))
+
+
+@pytest.mark.engines("cpu", "cuda")
+def test_quantized_layer(engine):
+    output = run_example("quantized_layer", f"--engine={engine.kind}")
+    assert re.search(rf"^implementation +{engine.kind}:\w+", output, re.MULTILINE)
+    assert re.search(r"^time +[\d,.]+ us", output, re.MULTILINE)
+    error = float(re.search(r"([\d.]+)% against float64", output)[1]) / 100
+    assert 0 < error < FORMATS["bf16"].epsilon / 2
+
+
+@pytest.mark.engines("cpu", "cuda")
+def test_minilm(engine):
+    """MINILM_DIR names a folder that holds the model, for a machine with no network."""
+    torch, hub = pytest.importorskip("torch"), pytest.importorskip("huggingface_hub")
+    if engine.kind == "cuda" and not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    if not (model := os.environ.get("MINILM_DIR")):
+        try:
+            hub.hf_hub_download(model := MINILM, "config.json")
+        except OSError as error:
+            pytest.skip(f"{MINILM} cannot be fetched: {error}")
+    output = run_example("minilm", model, f"--engine={engine.kind}")
+    cosines = [float(text) for text in re.findall(r"^(\d\.\d{4}) ", output, re.MULTILINE)]
+    assert len(cosines) == 8
+    assert all(0.98 <= cosine < 1 for cosine in cosines)
+    is_hopper = engine.kind == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    impl = "cuda:sm90" if is_hopper else f"{engine.kind}:"
+    assert re.search(rf"^matmul +{impl}\S* in 37 layers", output, re.MULTILINE)
