@@ -75,6 +75,7 @@ ORDERS = {
 }
 BLOCK_SCALES = {"VEC32_UE8M0": (32, "e8m0", 8), "VEC16_UE4M3": (16, "f8_e4m3", 4)}
 """The group, the scales' type, and the bits of the data that they go with."""
+HOPPER_BLOCKS = {"VEC128_32F", "BLK128x128_32F"}
 SPLIT_WORKSPACE = 3000
 KINDS = {
     "matmul_desc": ("MatmulDesc", real.MatmulDescAttribute, "ii"),
@@ -177,7 +178,8 @@ class Operation:
         self.compute, self.scale = ComputeType(get("COMPUTE_TYPE")).name, TYPES[get("SCALE_TYPE")]
         self.form = "NT"[get("TRANSA")] + "NT"[get("TRANSB")]
         self.epilogue = real.Epilogue(get("EPILOGUE")).name
-        self.scale_mode = real.MatmulMatrixScale(get("A_SCALE_MODE")).name
+        self.scale_modes = {s: real.MatmulMatrixScale(get(f"{s}_SCALE_MODE")).name for s in "AB"}
+        self.scale_mode = self.scale_modes["A"]
         self.is_fast = bool(get("FAST_ACCUM"))
         self.m, self.k = (a.rows, a.cols)[:: 1 - 2 * get("TRANSA")]
         k, self.n = (b.rows, b.cols)[:: 1 - 2 * get("TRANSB")]
@@ -213,7 +215,8 @@ class Operation:
         pointers = [self.get(f"{side}_SCALE_POINTER") for side in "AB"]
         is_narrow = bits <= 8 and self.a.dtype != "s8"
         need(is_narrow or not (any(pointers) or self.is_fast), "only for fp8", INVALID_VALUE)
-        need(self.get("A_SCALE_MODE") == self.get("B_SCALE_MODE"), "scale modes differ")
+        modes = set(self.scale_modes.values())
+        need(len(modes) == 1 or modes == HOPPER_BLOCKS, "these scale modes do not go together")
         if self.scale_mode == "SCALAR_32F":
             need(bits != 4, "fp4 needs block scales")
             return
@@ -221,6 +224,9 @@ class Operation:
         need(self.d.batch == 1, "not modelled")
         if self.scale_mode == "OUTER_VEC_32F":
             need(capability == (9, 0), "scale vectors are for Hopper")
+        elif self.scale_mode in HOPPER_BLOCKS:
+            need(capability == (9, 0) and "VEC128_32F" in modes, "blocks of 128 are for Hopper")
+            need(self.m % 4 == self.n % 4 == 0, "m and n must be multiples of 4")
         else:
             need(capability >= (10, 0), "block scales are for Blackwell")
             need(BLOCK_SCALES[self.scale_mode][2] == bits, "wrong scale mode for the type")
@@ -229,6 +235,10 @@ class Operation:
         """Against [outer, k]."""
         address = self.get(f"{side}_SCALE_POINTER")
         r, k = np.ogrid[:outer, : self.k]
+        if self.scale_modes[side] == "VEC128_32F":
+            return load(address, "f32", k // 128 * outer + r)
+        if self.scale_modes[side] == "BLK128x128_32F":
+            return load(address, "f32", r // 128 * 4 * -(-self.k // 512) + k // 128)
         if self.scale_mode not in BLOCK_SCALES:
             return load(address, "f32", r * (self.scale_mode != "SCALAR_32F")) if address else 1.0
         group, dtype, _ = BLOCK_SCALES[self.scale_mode]
@@ -246,11 +256,14 @@ class Operation:
         halves = (a[..., half] @ b[:, half] for half in (slice(0, None, 2), slice(1, None, 2)))
         return sum(map(FORMATS[self.d.dtype].convert, halves))
 
-    def finish(self, x):
+    def finish(self, x, beta):
+        # As seen on an H100, some algorithms store D before a second kernel runs the epilogue.
+        if beta or not all(layout.is_aligned(16) for layout in (self.a, self.b, self.d)):
+            x = x if self.d.dtype == "s32" else FORMATS[self.d.dtype].convert(x)
         if "BIAS" in self.epilogue:
             x = x + load(self.get("BIAS_POINTER"), self.bias_type, np.arange(self.m))[:, None]
         if "RELU" in self.epilogue:
-            x = np.fmax(x, 0)
+            x = np.maximum(x, 0)
         if "GELU" in self.epilogue:
             tanh = np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
             x = x / 2 * (1 + np.rint(tanh * 2**16) / 2**16)
@@ -336,7 +349,9 @@ class Bindings:
         need(op.scale != "s32" or {alpha, beta} <= {0, 1}, "integer alpha and beta are 0 or 1")
         ctypes.memset(workspace, 0xA5, size)
         x = alpha * op.product(a, b, op.scheme == real.ReductionScheme.OUTPUT_TYPE)
-        store(d, op.d.dtype, op.d.offsets(), op.finish(x + beta * op.c.load(c) if beta else x))
+        store(
+            d, op.d.dtype, op.d.offsets(), op.finish(x + beta * op.c.load(c) if beta else x, beta)
+        )
         self.calls.append(op)
 
     def matrix_transform(

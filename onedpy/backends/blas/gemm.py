@@ -82,6 +82,14 @@ class Gemm:
     def k(self) -> int:
         return self.a.rows if self.a.transposed else self.a.cols
 
+    def is_aligned(self, size: int) -> bool:
+        """Whether every column of every matrix starts and ends at a multiple of `size` bytes."""
+        return self.address_alignment % size == 0 and not any(
+            count % elements(size, matrix.dtype)
+            for matrix in (self.a, self.b, self.d)
+            for count in (matrix.rows, matrix.ld, matrix.batch_stride)
+        )
+
 
 def elements(alignment: int, dtype: DataType) -> int:
     """The fewest elements that fill a multiple of `alignment` bytes."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from onedpy.memory.dtypes import DataType
@@ -17,12 +17,13 @@ _LOWERED_DIGITS = {"tf32": TF32_DIGITS, "f16": TF32_DIGITS, "bf16": 8, "any": 8}
 
 
 class BlockScales(NamedTuple):
-    """Scales that the matrix units apply: one for each `group` along K, on both inputs."""
+    """Scales that the matrix units apply: one for each `group` along K of so many `rows`."""
 
     dtype: DataType
     group: int
     tag: Tag
-    """The layout of one matrix of them, [M, K / group] or [N, K / group]."""
+    """The layout of one matrix of them, [m / rows, k / group] or [n / rows, k / group]."""
+    rows: int = 1
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,25 @@ class Mode:
     orders: tuple[str, str, str] | None = None
     """Tiled layouts of A [m, k], B [n, k] and D [m, n], in place of column-major ones."""
     block_scales: BlockScales | None = None
-    """Such a mode gets one call for each matrix of a batch."""
+    """Of both inputs. Such a mode gets one call for each matrix of a batch."""
+    a_block_scales: BlockScales | None = None
+    """Those of A, where they differ."""
     dense: bool = False
     """Whether every leading dim must be the least possible."""
 
     @property
     def accumulator(self) -> DataType:
         return self.outputs[0]
+
+    @property
+    def scales(self) -> tuple[BlockScales | None, BlockScales | None]:
+        """The block scales of A and of B."""
+        return self.a_block_scales or self.block_scales, self.block_scales
+
+    def swapped(self) -> Mode:
+        """For the same inputs, each in the other's place."""
+        b, a = self.scales
+        return replace(self, inputs=self.inputs[::-1], a_block_scales=a, block_scales=b)
 
 
 def admissible(modes: Iterable[Mode], problem: Matmul) -> list[Mode]:
@@ -83,10 +96,7 @@ def _admits(mode: Mode, problem: Matmul) -> bool:
     if problem.arithmetic is Arithmetic.DOUBLE or mode.accumulator is not DataType.f32:
         return problem.arithmetic is Arithmetic.DOUBLE and mode.accumulator is DataType.f64
     if mode.inputs[0].bits < 16:
-        scaled_as = (
-            _is_scaled(src, -1, mode.block_scales),
-            _is_scaled(weights, -2, mode.block_scales),
-        )
+        scaled_as = map(_is_scaled, (weights, src), (-2, -1), mode.scales)
         return mode.inputs == (weights.dtype, src.dtype) and all(scaled_as)
     if src.is_bare and src.dtype is mode.inputs[1] and weights.dtype.bits <= 8 and not mode.tf32:
         return True  # weight-only quantisation: dequantised weights may be rounded to src's type
@@ -100,7 +110,7 @@ def _is_scaled(tensor: Quantized, k_axis: int, wanted: BlockScales | None) -> bo
     return (
         not tensor.zero_points
         and (scales.dtype, scales.group(k_axis)) == (wanted.dtype, wanted.group)
-        and scales.group(outer_axis) == 1
+        and scales.group(outer_axis) == wanted.rows
     )
 
 

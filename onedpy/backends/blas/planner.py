@@ -22,7 +22,7 @@ from onedpy.primitives.problem import Matmul
 from onedpy.runtime.device import Device
 
 WORTH_ALIGNING = 256
-"""From this M, N and K on, a copy costs less than a kernel for misaligned operands loses."""
+"""From this extent on, a copy costs less than a kernel for misaligned operands loses."""
 MAX_S8_DEPTH = 2**31 // 128**2
 """From this K on, a sum of s8 products can overflow s32."""
 U8_SHIFT = -128
@@ -78,8 +78,8 @@ class BlasMatmul(Plan[Dev, Matmul]):
             dims = (tensor.desc.mT if role == A else tensor.desc).dims
             if operand.name == tensor.data.name:
                 desc = shapes.layout(role, dims, operand.dtype)
-            elif operand == tensor.scales and mode.block_scales:
-                desc = shapes.scales_layout(role, dims, mode.block_scales)
+            elif operand == tensor.scales and (scales := mode.scales[role]):
+                desc = shapes.scales_layout(role, dims, scales)
             else:
                 continue
             if (desc := desc.mT if role == A else desc).dims == operand.dims:
@@ -111,11 +111,9 @@ class BlasMatmul(Plan[Dev, Matmul]):
         declared = self.problem
         if not mode.orders and (_is_column_major(declared) or _is_column_major(problem)):
             declared, problem = _transposed(declared), _transposed(problem)
-            mode = replace(mode, inputs=mode.inputs[::-1])
-        is_large = min(problem.m, problem.n, problem.k) >= WORTH_ALIGNING
-        shapes = Shapes(mode, mode.fast_alignment if is_large else mode.alignment)
-        descs = declared.weights.desc.mT, declared.src.desc, declared.dst.desc.mT
-        unsettled = [role for role, desc in enumerate(descs) if not shapes.is_settled(role, desc)]
+            mode = mode.swapped()
+        shapes = _shapes(mode, declared, problem)
+        unsettled = _unsettled(mode, declared, problem) if self.is_runtime else ()
         staging = Staging(
             self.device, shapes, scratch, unsettled, problem.batch if is_evened else None
         )
@@ -124,9 +122,9 @@ class BlasMatmul(Plan[Dev, Matmul]):
         correction = None
         if mode.accumulator is DataType.s32:
             inputs, correction = self._integers(staging, tensors)
-        elif wanted := mode.block_scales:
+        elif mode.block_scales:
             inputs = [staging.input(role, Quantized(t.data)) for role, t in enumerate(tensors)]
-            inputs += [staging.block_scales(role, t, wanted) for role, t in enumerate(tensors)]
+            inputs += [staging.block_scales(role, t) for role, t in enumerate(tensors)]
         else:
             inputs = [staging.input(role, tensor) for role, tensor in enumerate(tensors)]
         self._finish(staging, problem, inputs, correction)
@@ -232,6 +230,33 @@ class BlasMatmul(Plan[Dev, Matmul]):
         gemm, shifts = batch.arrange(gemm, operands)
         steps = self.call(gemm, staging.scratch.nested(name))
         staging.steps += [batch.Shifted(step, shift) for shift in shifts for step in steps]
+
+
+def _shapes(mode: Mode, declared: Matmul, problem: Matmul) -> Shapes:
+    """The mode's fastest alignment, unless the copies would cost more than they save."""
+    slow, fast = Shapes(mode, mode.alignment), Shapes(mode, mode.fast_alignment)
+    if min(problem.n, problem.k) < WORTH_ALIGNING:
+        return slow
+    if problem.m >= WORTH_ALIGNING:
+        return fast
+    # With few rows the time goes into reading the weights, so they must not be copied for this.
+    weights = flipped(problem.weights.data)
+    is_free = fast.view(A, weights) or not slow.view(A, weights)
+    return fast if is_free and not declared.weights.desc.is_runtime else slow
+
+
+def _unsettled(mode: Mode, declared: Matmul, problem: Matmul) -> set[int]:
+    """The roles whose need for scratch may come and go as runtime dims grow."""
+    slow, fast = Shapes(mode, mode.alignment), Shapes(mode, mode.fast_alignment)
+    descs = declared.weights.desc.mT, declared.src.desc, declared.dst.desc.mT
+    roles = {role for role, desc in enumerate(descs) if not fast.is_settled(role, desc)}
+    is_misaligned = any(
+        slow.extents(role, operand.dims) != fast.extents(role, operand.dims)
+        or (slow.view(role, operand) and not fast.view(role, operand))
+        for role, operand in enumerate((flipped(problem.weights.data), problem.src.data))
+    )
+    # What a library fuses depends on the alignment of the inputs too.
+    return roles | {D} if problem.stages and (roles or is_misaligned) else roles
 
 
 def _values(accumulator: Operand) -> Operand:

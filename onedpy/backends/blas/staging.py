@@ -58,11 +58,13 @@ class Shapes:
 
     def scales_layout(self, role: int, dims: Sequence[int], scales: BlockScales) -> MemoryDesc:
         """That of the block scales, for an input of these dims."""
-        outer, k = dims[-2:] if RUNTIME in dims else self.extents(role, dims)
-        groups, all_groups = (
-            n if n == RUNTIME else ceil_div(n, scales.group) for n in (dims[-1], k)
-        )
-        return padded((*dims[:-1], groups), (outer, all_groups), scales.dtype, scales.tag)
+
+        def blocks(extents: Sequence[int]) -> list[int]:
+            pairs = zip(extents, (scales.rows, scales.group), strict=True)
+            return [n if n == RUNTIME else ceil_div(n, size) for n, size in pairs]
+
+        extents = dims[-2:] if RUNTIME in dims else self.extents(role, dims)
+        return padded((*dims[:-2], *blocks(dims[-2:])), blocks(extents), scales.dtype, scales.tag)
 
     def view(self, role: int, operand: Operand) -> Matrix | None:
         """The operand as the call sees it, if the call can use it."""
@@ -131,8 +133,9 @@ class Staging:
             return self._in_place(role, "ab"[role], data, layout)
         return self._copy("ab"[role], replace(tensor, data=data), layout, stages)
 
-    def block_scales(self, role: int, tensor: Quantized, wanted: BlockScales) -> Operand:
-        assert tensor.scales
+    def block_scales(self, role: int, tensor: Quantized) -> Operand:
+        wanted = self.shapes.mode.scales[role]
+        assert tensor.scales and wanted
         layout = self.shapes.scales_layout(role, tensor.desc.dims, wanted)
         name = f"{'ab'[role]}_scales"
         if tensor.scales.desc == layout:

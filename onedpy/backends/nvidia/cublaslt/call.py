@@ -10,7 +10,7 @@ import numpy as np
 
 from onedpy.backends.blas.gemm import Gemm
 from onedpy.backends.nvidia.cublaslt.library import CUDA_TYPES, Descriptor, Library
-from onedpy.backends.nvidia.cublaslt.modes import HOPPER, MX
+from onedpy.backends.nvidia.cublaslt.modes import HOPPER, SCALE_MODES
 from onedpy.memory.dtypes import Array, DataType
 from onedpy.memory.scratchpad import ALIGNMENT
 from onedpy.primitives.plan import Addresses, Step, require
@@ -20,6 +20,7 @@ from onedpy.runtime.device import Launch
 COMPUTE_TYPES = {DataType.f32: 68, DataType.f64: 70, DataType.s32: 72}
 """cublasComputeType_t, by accumulator."""
 COMPUTE_TF32 = 77
+FP8 = DataType.f8_e4m3, DataType.f8_e5m2
 MAX_OPERATIONS = 16
 
 
@@ -33,11 +34,7 @@ class Call:
         self._attributes = {"TRANSA": int(gemm.a.transposed), "TRANSB": int(gemm.b.transposed)}
         self._pointers: dict[str, str] = {}
         """The name of the operand that each pointer attribute is to hold."""
-        if (
-            is_relaxed
-            and gemm.a.dtype.bits == 8
-            and not (gemm.block_scales or gemm.a.dtype.is_integer)
-        ):
+        if is_relaxed and gemm.a.dtype in FP8 and not gemm.block_scales:
             self._attributes["FAST_ACCUM"] = 1
         self._add_scales()
         self._add_epilogue()
@@ -47,29 +44,29 @@ class Call:
         self._operations: dict[tuple[int, ...], Descriptor] = {}
 
     def _add_scales(self) -> None:
-        gemm, kinds = self.gemm, self.library.lt.MatmulMatrixScale
+        gemm = self.gemm
         given = {"A": gemm.epilogue.a_scales, "B": gemm.epilogue.b_scales}
-        scales = {side: operand for side, operand in given.items() if operand}
+        factors = {side: operand for side, operand in given.items() if operand}
         if gemm.block_scales:
-            require(not scales, "block scales leave no room for others")
-            names = dict(zip("AB", gemm.block_scales, strict=True))
-            kind = kinds.VEC32_UE8M0 if gemm.mode.block_scales == MX else kinds.VEC16_UE4M3
-        elif scales:
-            require(gemm.a.dtype.bits == 8 and gemm.d.dtype != "s32", "only fp8 takes scales")
-            require(all(s.dtype is DataType.f32 for s in scales.values()), "scales must be f32")
-            names = {side: operand.name for side, operand in scales.items()}
-            lengths = [math.prod(operand.dims) for operand in scales.values()]
-            kind = kinds.SCALAR_32F if max(lengths) == 1 else kinds.OUTER_VEC_32F
+            require(not factors, "block scales leave no room for others")
+            for side, name, scales in zip("AB", gemm.block_scales, gemm.mode.scales, strict=True):
+                assert scales
+                self._scale(side, name, SCALE_MODES[scales])
+        elif factors:
+            require(gemm.a.dtype in FP8, "only fp8 takes scales")
+            require(all(f.dtype is DataType.f32 for f in factors.values()), "scales must be f32")
+            lengths = [math.prod(operand.dims) for operand in factors.values()]
             is_outer = lengths == [gemm.m, gemm.n] and gemm.batch == 1
             require(
                 max(lengths) == 1 or (is_outer and self.library.device.capability == HOPPER),
                 "scale vectors need Hopper, both inputs and no batch",
             )
-        else:
-            return
-        for side, name in names.items():
-            self._attributes[f"{side}_SCALE_MODE"] = kind
-            self._pointers[f"{side}_SCALE_POINTER"] = name
+            for side, operand in factors.items():
+                self._scale(side, operand.name, "OUTER_VEC_32F" if is_outer else "SCALAR_32F")
+
+    def _scale(self, side: str, name: str, mode: str) -> None:
+        self._attributes[f"{side}_SCALE_MODE"] = self.library.lt.MatmulMatrixScale[mode]
+        self._pointers[f"{side}_SCALE_POINTER"] = name
 
     def _add_epilogue(self) -> None:
         epilogue, dtype = self.gemm.epilogue, self.gemm.d.dtype
@@ -77,9 +74,12 @@ class Call:
         parts = []
         if epilogue.addend or bias or activation:
             require(not dtype.is_integer, "an integer epilogue would wrap, and truncate beta")
+        if (bias or activation) and dtype.bits == 16 and not self.is_relaxed:
+            # There the library runs these as a kernel of their own, on a D that is rounded already.
+            require(self.gemm.is_aligned(16) and not epilogue.addend, "it would round twice")
         if activation:
             is_relu = (activation.alg, activation.alpha) == ("relu", 0)
-            # Its GELU takes tanh from the hardware's approximation, which has about 11 bits.
+            # Its GELU may take tanh from the hardware, which promises only 11 bits.
             is_gelu = activation.alg == "gelu_tanh" and dtype.bits == 16
             require(is_relu or is_gelu, f"it has no {activation.alg} for {dtype}")
             parts.append("RELU" if is_relu else "GELU")

@@ -20,19 +20,31 @@ _FP8_PAIRS = (_E4M3, _E4M3), (_E4M3, _E5M2), (_E5M2, _E4M3)
 SCALE_TILES = Tag((0, 1), ((Factor(32, 16), Factor(4, 4)), (Factor(4, 1),)))
 MX = BlockScales(DataType.e8m0, 32, SCALE_TILES)
 NVFP4 = BlockScales(_E4M3, 16, SCALE_TILES)
+# Hopper's: for single rows they are contiguous across rows, for 128 rows along K, padded to 4.
+ROWS_OF_128 = BlockScales(_F32, 128, Tag.plain((1, 0)))
+SQUARES_OF_128 = BlockScales(_F32, 128, Tag((0, 1), ((), (Factor(4, 1),))), rows=128)
+SCALE_MODES = {
+    MX: "VEC32_UE8M0",
+    NVFP4: "VEC16_UE4M3",
+    ROWS_OF_128: "VEC128_32F",
+    SQUARES_OF_128: "BLK128x128_32F",
+}
 
 IMMA = Mode((_S8, _S8), (_S32,), multiples=(1, 32, 32), orders=("col32", "col32_2r_4r4", "col32"))
 """oneDNN's blocked path. n and k cover whole tiles, so that D's padding is written, with zeros."""
 
 
-def _narrow(inputs: tuple[DataType, DataType], scales: BlockScales | None = None) -> Mode:
+def _narrow(
+    inputs: tuple[DataType, DataType], b: BlockScales | None = None, a: BlockScales | None = None
+) -> Mode:
     return Mode(
         inputs,
         (_F32, _BF16, _F16),
         k_major=True,
-        multiples=(16, 1, scales.group if scales else 16),
+        multiples=(16, 4 if b is ROWS_OF_128 else 1, b.group if b else 16),
         alignment=16,
-        block_scales=scales,
+        block_scales=b,
+        a_block_scales=a,
     )
 
 
@@ -50,4 +62,8 @@ def column_major_modes(capability: tuple[int, int]) -> tuple[Mode, ...]:
         ((0, 0), Mode((_F32, _F32), (_F32,), fast_alignment=1)),
         ((0, 0), Mode((_F64, _F64), (_F64,), fast_alignment=1)),
     ]
-    return tuple(mode for oldest, mode in since if capability >= oldest)
+    modes = [mode for oldest, mode in since if capability >= oldest]
+    if capability == HOPPER:
+        weights = ROWS_OF_128, SQUARES_OF_128
+        modes[:0] = (_narrow(pair, ROWS_OF_128, a) for pair in _FP8_PAIRS for a in weights)
+    return tuple(modes)

@@ -61,6 +61,10 @@ class TransformReorder(Plan[CudaDevice, Reorder]):
 
     def _transform(self, plain: Matrix, blocked: Matrix, batch: int) -> Step:
         src, dst = (plain, blocked) if self.packs else (blocked, plain)
+        require(
+            blocked.order == "col32" or (self.packs and dst.dtype.bits == 8),
+            f"it can only write {blocked.order}, and only with 8 bits",
+        )
         return Transform(open_library(self.device), src, dst, batch)
 
 
