@@ -8,7 +8,7 @@ from typing import Any
 
 from onedpy.backends.codegen.matmul import GenericMatmul
 from onedpy.backends.codegen.reorder import GenericReorder
-from onedpy.backends.nvidia import cublaslt
+from onedpy.backends.nvidia import cublaslt, hopper
 from onedpy.backends.nvidia.device import CudaDevice
 
 HOPPER = (9, 0)
@@ -18,7 +18,8 @@ class CudaEngine(CudaDevice):
     def implementations(self, kind: str) -> Sequence[type[Any]]:
         if kind == "reorder":
             return (GenericReorder, *cublaslt.REORDERS)
-        return (*cublaslt.MATMULS, GenericMatmul)
+        own = hopper.MATMULS if self.capability == HOPPER else ()
+        return (*own, *cublaslt.MATMULS, GenericMatmul)
 
     def versions(self) -> dict[str, str]:
         packages = {name: metadata.version(name) for name in ("cuda-bindings", "nvmath-python")}

@@ -1,0 +1,5 @@
+"""Our own matmul kernels for Hopper. docs/hopper.md describes them."""
+
+from onedpy.backends.nvidia.hopper.plan import HopperMatmul
+
+MATMULS = (HopperMatmul,)

@@ -1,0 +1,93 @@
+"""The kernel's `Args`: what generated code reads at run time, so that it depends on no size."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Hashable
+from typing import Any
+
+from onedpy.backends.codegen.printer import Expr
+from onedpy.memory.desc import MemoryDesc
+from onedpy.primitives.operand import Operand
+from onedpy.primitives.plan import Addresses
+from onedpy.primitives.problem import Matmul
+
+HEADER = ("m", "n", "k", "steps", "batches", "box_rows")
+
+
+def linear_stride(desc: MemoryDesc, axis: int) -> int | None:
+    """The one stride along an axis: 0 for a dim of 1, and None if it is blocked."""
+    factors = desc.axes[axis].factors(desc.dims[axis])
+    return None if len(factors) > 1 else sum(stride for _, stride in factors)
+
+
+class Arguments:
+    """Hands out the slots of `Args`, and prints offsets in terms of them.
+
+    A runtime dim may turn out to be 1. So which dims an operand spans is read from the problem as
+    it was declared, and a dim of 1 gets a stride of 0 rather than code of its own.
+    """
+
+    def __init__(self, problem: Matmul, declared: Matmul) -> None:
+        self.problem = problem
+        self._declared = {operand.name: operand for operand in declared.operands}
+        self._batch_axes = [d for d, extent in enumerate(declared.batch) if extent != 1]
+        self._pointers: dict[str, None] = {}
+        self._numbers: dict[Hashable, int] = {}
+
+    def pointer(self, operand: Operand) -> str:
+        self._pointers[operand.name] = None
+        return f"args.pointers[{list(self._pointers).index(operand.name)}]"
+
+    def number(self, key: Hashable, value: int) -> Expr:
+        self._numbers[key] = value
+        return Expr(f"args.numbers[{list(self._numbers).index(key)}]")
+
+    def spans(self, operand: Operand, axis: int) -> bool:
+        declared = self._declared.get(operand.name)
+        return declared.varies(axis) if declared else True  # scratch spans what dst does
+
+    def batch_index(self) -> dict[int, Expr]:
+        """The variable `batch` as an index along each batch dim that is not 1."""
+        index, rest = {}, Expr("u32(batch)")
+        for d in reversed(self._batch_axes[1:]):
+            extent = Expr(f"u32({self.number(('batch', d), self.problem.batch[d])})")
+            index[d], rest = rest % extent, rest // extent
+        return index | dict.fromkeys(self._batch_axes[:1], rest)
+
+    def offset(self, operand: Operand, row: str, column: str) -> Expr:
+        """Of the element that serves a place in the matrix numbered `batch`."""
+        desc = operand.desc
+        index = self.batch_index() | {-2: Expr(row), -1: Expr(column)}
+        offset: Any = Expr("0")
+        for d, i in index.items():
+            if self.spans(operand, d):
+                axis = desc.axes[d]
+                if axis.blocks and not operand.varies(d):
+                    continue
+                stride: Any = 1
+                if d != -1 or not self.is_contiguous(operand):
+                    stride = self.number((operand.name, d), axis.stride * operand.varies(d))
+                offset += axis._replace(stride=stride).offset(i // operand.group(d))
+        return Expr(str(offset))
+
+    def is_contiguous(self, operand: Operand) -> bool:
+        return operand.varies(-1) and operand.desc.axes[-1] == (1, ())
+
+    def alignment(self, operand: Operand) -> int:
+        """The elements that every row's length and start are a multiple of; 1 if it has gaps."""
+        if not self.is_contiguous(operand) or operand.group(-1) != 1:
+            return 1
+        outer = zip(operand.desc.axes[:-1], operand.dims, strict=False)
+        strides = (stride for axis, extent in outer for _, stride in axis.factors(extent))
+        return math.gcd(operand.dims[-1], *strides)
+
+    def declaration(self) -> str:
+        pointers, numbers = len(self._pointers), max(len(self._numbers), 1)
+        return f"struct Args {{ int {', '.join(HEADER)}; u8* pointers[{pointers}]; u64 numbers[{numbers}]; }};"
+
+    def pack(self, addresses: Addresses, **header: int) -> bytes:
+        words = [addresses[name] for name in self._pointers]
+        words += self._numbers.values() or [0]
+        return struct.pack(f"{len(HEADER)}i{len(words)}Q", *map(header.get, HEADER), *words)

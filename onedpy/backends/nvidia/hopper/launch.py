@@ -1,0 +1,106 @@
+"""The step that compiles and launches one kernel."""
+
+from __future__ import annotations
+
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from onedpy.backends.nvidia import nvrtc
+from onedpy.backends.nvidia.device import CudaDevice
+from onedpy.backends.nvidia.driver import check
+from onedpy.backends.nvidia.hopper.source import ARCH, Source
+from onedpy.backends.nvidia.hopper.tensor_map import MAP_BYTES
+from onedpy.backends.nvidia.hopper.tiling import Shape, Tiling
+from onedpy.memory.layout import ceil_div
+from onedpy.primitives.plan import Addresses, Step
+from onedpy.primitives.program import remember
+from onedpy.runtime.device import Launch
+
+MAX_STREAMS = 64
+
+
+@cache
+def _function(device: CudaDevice, text: str, options: tuple[str, ...], shared_bytes: int) -> Any:
+    function = device.load(nvrtc.cubin(text, ARCH, options), "matmul")
+    limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    with device.current():
+        check(cu.cuFuncSetAttribute(function, limit, shared_bytes))
+    return function
+
+
+@dataclass(frozen=True)
+class Multiply(Step):
+    device: CudaDevice
+    source: Source
+    shape: Shape
+    tiling: Tiling
+    others: tuple[Tiling, ...] = ()
+    """The tilings that other values of a runtime M need: they are compiled now, not in mid-flight."""
+
+    def prepare(self) -> None:
+        if self.others:
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(self._load, dict.fromkeys((self.tiling, *self.others))))
+        self.function  # noqa: B018
+
+    @cached_property
+    def function(self) -> Any:
+        return self._load(self.tiling)
+
+    def _load(self, tiling: Tiling) -> Any:
+        text = self.source.text(tiling)
+        return _function(self.device, text, self.source.options, tiling.shared_bytes)
+
+    def bind(self, addresses: Addresses) -> Launch:
+        function, parameters = self.function, _Parameters(self._pack(addresses))
+        configs: dict[int, Any] = {}  # each names its stream, so threads cannot share one
+
+        def launch(stream: Any) -> None:
+            config = configs.get(int(stream))
+            if config is None:
+                config = remember(configs, int(stream), self._config(stream), MAX_STREAMS)
+            check(cu.cuLaunchKernelEx(config, function, parameters.address, 0))
+
+        return launch
+
+    def _pack(self, addresses: Addresses) -> bytes:
+        source, shape, tiling = self.source, self.shape, self.tiling
+        # A box need not be taller than src: the rows left as they were only reach unused sums.
+        box_rows = tiling.rows // tiling.share if tiling.share > 1 else min(tiling.rows, shape.m)
+        box_columns = tiling.warpgroups if source.weights.is_packed else tiling.columns
+        with self.device.current():
+            weights = source.weights.encode(
+                addresses[source.problem.weights.data.name], box_columns
+            )
+            src = source.src.encode(addresses[source.problem.src.data.name], box_rows)
+        steps = ceil_div(shape.k, tiling.stage_k)
+        header = shape._asdict() | {"steps": steps, "box_rows": box_rows}
+        return weights + src + source.arguments.pack(addresses, **header)
+
+    def _config(self, stream: Any) -> Any:
+        overlap = cu.CUlaunchAttribute()
+        overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config = cu.CUlaunchConfig()
+        config.gridDimX = self.tiling.blocks(self.shape, self.device.multiprocessors)
+        config.blockDimX = self.tiling.threads
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.sharedMemBytes = self.tiling.shared_bytes
+        config.hStream = stream
+        config.attrs, config.numAttrs = [overlap], 1
+        return config
+
+
+class _Parameters:
+    """The kernel's two tensor maps and its `Args`, and the array of pointers to the three."""
+
+    def __init__(self, packed: bytes) -> None:
+        self._values = ctypes.create_string_buffer(packed)
+        start = ctypes.addressof(self._values)
+        self._pointers = (ctypes.c_void_p * 3)(start, start + MAP_BYTES, start + 2 * MAP_BYTES)
+        self.address = ctypes.addressof(self._pointers)

@@ -1,0 +1,177 @@
+"""The Hopper matmul: brings the operands into forms that the kernel reads, and picks a tiling."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Self
+
+from onedpy.backends.nvidia.device import CudaDevice
+from onedpy.backends.nvidia.hopper.launch import Multiply
+from onedpy.backends.nvidia.hopper.method import HALVES, Loop, Method
+from onedpy.backends.nvidia.hopper.source import Source
+from onedpy.backends.nvidia.hopper.tensor_map import is_addressable
+from onedpy.backends.nvidia.hopper.tiling import Shape, Tiling, candidates, cycles
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dtypes import DataType
+from onedpy.memory.layout import RUNTIME
+from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives.epilogue import Activate, Combine
+from onedpy.primitives.operand import Operand, Quantized
+from onedpy.primitives.plan import Plan, Step, dispatch, require
+from onedpy.primitives.problem import Arithmetic, Matmul, Reorder
+
+MAX_K = 2**29
+MAX_TILES = 2**30
+"""These keep TMA's coordinates and the kernel's counters within 32 bits."""
+MENU_ROWS = (16, 64, 128, 512, 4096)
+"""A primitive with runtime M keeps the best tiling for each of these, and picks among them."""
+TUNED_VARIANTS = 6
+
+
+class HopperMatmul(Plan[CudaDevice, Matmul]):
+    """wgmma fed by TMA, with the whole epilogue in the same launch."""
+
+    name = "sm90"
+    tiling: Tiling | None = None
+    """Overrides the cost model."""
+
+    def __init__(self, device: CudaDevice, problem: Matmul) -> None:
+        super().__init__(device, problem)
+        self.method = Method.of(problem)
+        is_double = problem.arithmetic is Arithmetic.DOUBLE
+        require(not is_double or problem.is_integer, "an f64 dst needs f64 sums")
+
+    def layout(self, operand: Operand) -> MemoryDesc:
+        if operand == self.problem.weights.data and operand.dtype is self.method.weights:
+            return self.method.weights_layout(operand.dims)
+        if operand == self.problem.src.data and operand.dtype is self.method.src:
+            return self.method.src_layout(operand.dims)
+        return super().layout(operand)
+
+    def schedule(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
+        method, shape = Method.of(problem), _shape(problem)
+        require(not _suits_cublaslt(problem), "cuBLASLt does this 16-bit problem as well or better")
+        require(shape.k <= MAX_K, f"K is over {MAX_K}")
+        tiling, menu = self._choose(method, shape)
+        require(tiling.tiles(shape) * tiling.split <= MAX_TILES, "there are too many tiles")
+
+        src, before_src = self._stage_src(problem.src, method, scratch)
+        weights, before_weights = self._stage_weights(problem.weights, method, scratch)
+        dst, after = self._stage_dst(problem, scratch)
+        staged = replace(problem, src=src, weights=weights, dst=dst, dynamic=False)
+        multiply = Multiply(self.device, Source(staged, self.problem, method), shape, tiling, menu)
+        return [*before_src, *before_weights, multiply, *after]
+
+    def variants(self, problem: Matmul) -> Iterable[Self]:
+        if self.problem.m == RUNTIME:  # no one tiling suits every M
+            return
+        ranked = self._ranked(Method.of(problem), _shape(problem))
+        for tiling in ranked[1:TUNED_VARIANTS]:
+            yield self.with_tiling(tiling)
+
+    def with_tiling(self, tiling: Tiling) -> Self:
+        plan = copy.copy(self)
+        plan.tiling, plan.variant = tiling, str(tiling)
+        return plan
+
+    def _choose(self, method: Method, shape: Shape) -> tuple[Tiling, tuple[Tiling, ...]]:
+        """The tiling for this shape, and those to keep ready for other values of M."""
+        if self.tiling and self.tiling.method == method:
+            return self.tiling, ()
+        if self.problem.m != RUNTIME:
+            return self._ranked(method, shape)[0], ()
+        menu = tuple(self._ranked(method, shape._replace(m=m))[0] for m in MENU_ROWS)
+        return min(menu, key=lambda t: cycles(t, shape, self.device.multiprocessors)), menu
+
+    def _ranked(self, method: Method, shape: Shape) -> list[Tiling]:
+        # A split of K changes how floats round, and whether it pays depends on M.
+        may_split = self.problem.is_integer or not self.problem.attr.batch_invariant
+        return _ranked(method, shape, self.device.multiprocessors, may_split)
+
+    def _stage_src(
+        self, src: Quantized, method: Method, scratch: Scratchpad
+    ) -> tuple[Quantized, list[Step]]:
+        if method.loop is Loop.PACKED and src.scales:  # the reorder applies them
+            copied, steps = self._stage(src, method.src_layout(src.desc.dims), False, scratch)
+            return Quantized(copied), steps
+        is_ready = src.dtype is method.src and is_addressable(src.desc)
+        layout = method.src_layout(src.desc.dims)
+        data, steps = self._stage(Quantized(src.data), layout, is_ready, scratch)
+        return replace(src, data=data), steps
+
+    def _stage_weights(
+        self, weights: Quantized, method: Method, scratch: Scratchpad
+    ) -> tuple[Quantized, list[Step]]:
+        layout = method.weights_layout(weights.desc.dims)
+        is_ready = weights.desc == layout
+        if method.loop is not Loop.PACKED:
+            is_ready = weights.dtype is method.weights and is_addressable(weights.desc.mT)
+        data, steps = self._stage(Quantized(weights.data), layout, is_ready, scratch)
+        return replace(weights, data=data), steps
+
+    def _stage(
+        self, tensor: Quantized, layout: MemoryDesc, is_ready: bool, scratch: Scratchpad
+    ) -> tuple[Operand, list[Step]]:
+        """An input as it is, or a copy of it in `layout`."""
+        name = tensor.data.name
+        # A runtime K may be aligned where a smaller one is not, and scratch must serve them both.
+        if is_ready and self.problem.k != RUNTIME:
+            return tensor.data, []
+        copied = Operand.book(scratch, name, layout)
+        if is_ready:
+            return tensor.data, []
+        reorder = Reorder(src=tensor, dst=Quantized(copied))
+        return copied, dispatch(self.device, reorder, scratch.nested(name))
+
+    def _stage_dst(self, problem: Matmul, scratch: Scratchpad) -> tuple[Quantized, list[Step]]:
+        """The kernel writes rows of whole bytes. Any other dst is reordered from such rows."""
+        dst, desc = problem.dst, problem.dst.desc
+        has_rows = desc.strides is not None and (desc.strides[-1] == 1 or problem.n == 1)
+        if has_rows and dst.dtype.bits >= 8 and not problem.dynamic:
+            return dst, []
+        if problem.dynamic:
+            dtype = DataType.f64 if problem.arithmetic is Arithmetic.DOUBLE else DataType.f32
+        else:  # to saturate into s8 first changes no 4-bit integer
+            narrow = DataType.s8 if dst.dtype.is_integer else DataType.f32
+            dtype = dst.dtype if dst.dtype.bits >= 8 else narrow
+        rows = Operand.book(scratch, "dst", MemoryDesc(desc.dims, dtype))
+        reorder = Reorder(
+            src=Quantized(rows),
+            dst=dst if problem.dynamic else Quantized(dst.data),
+            dynamic=problem.dynamic,
+            offsets=problem.offsets,
+        )
+        written = Quantized(rows) if problem.dynamic else replace(dst, data=rows)
+        return written, dispatch(self.device, reorder, scratch.nested("dst"))
+
+
+def _shape(problem: Matmul) -> Shape:
+    return Shape(problem.m, problem.n, problem.k, math.prod(problem.batch), bool(problem.offsets))
+
+
+@lru_cache(1024)
+def _ranked(method: Method, shape: Shape, sms: int, may_split: bool) -> list[Tiling]:
+    allowed = (t for t in candidates(method) if may_split or t.split == 1)
+    return sorted(allowed, key=lambda tiling: cycles(tiling, shape, sms))
+
+
+def _suits_cublaslt(problem: Matmul) -> bool:
+    """16-bit floats are best left to it if it needs no second kernel, or we would need a copy."""
+    src, weights = problem.inputs
+    if not (weights.dtype in HALVES and src.is_bare and weights.is_bare):
+        return False
+    if problem.offsets or problem.attr.batch_invariant:
+        return False
+    if not (is_addressable(src.desc) and is_addressable(weights.desc.mT)):
+        return True
+    stages = list(problem.epilogue)
+    match stages:
+        case [Combine("add", bias), *_] if bias.dtype is problem.dst.dtype and not bias.varies(-2):
+            del stages[0]
+    return stages in ([], [Activate("relu")]) or [getattr(s, "alg", "") for s in stages] == [
+        "gelu_tanh"
+    ]

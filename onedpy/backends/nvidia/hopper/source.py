@@ -1,0 +1,197 @@
+"""Puts one kernel's source together: constants, generated definitions, and the files of kernels/."""
+
+from __future__ import annotations
+
+from functools import cache, cached_property
+from importlib import resources
+
+from onedpy.backends.codegen import printer
+from onedpy.backends.codegen.builder import kernel_source
+from onedpy.backends.nvidia import nvrtc
+from onedpy.backends.nvidia.hopper.arguments import Arguments
+from onedpy.backends.nvidia.hopper.epilogue import PASS_ROWS, Epilogue
+from onedpy.backends.nvidia.hopper.method import HALVES, MMA_BYTES, Loop, Method
+from onedpy.backends.nvidia.hopper.tensor_map import Matrices
+from onedpy.backends.nvidia.hopper.tiling import Tiling
+from onedpy.memory.dtypes import DataType
+from onedpy.primitives.operand import Operand
+from onedpy.primitives.problem import Matmul
+
+ARCH = "sm_90a"
+CONSUMER_REGISTERS = {1: 232, 2: 96}
+"""The fewest that a consumer thread may have, by the blocks that are resident together."""
+LOOP_REGISTERS = 40
+"""Roughly what a main loop needs beside its sums."""
+
+
+@cache
+def _file(name: str) -> str:
+    folder = resources.files("onedpy.backends.nvidia")
+    return folder.joinpath("kernels", f"{name}.cuh").read_text("utf-8")
+
+
+class Source:
+    """The source for a problem whose operands the kernel can read as they are, in any tiling."""
+
+    def __init__(self, problem: Matmul, declared: Matmul, method: Method) -> None:
+        self.problem = problem
+        self.method = method
+        self.src = Matrices.of_src(problem.src.desc)
+        self.weights = Matrices.of_weights(problem.weights.desc, method)
+        self.arguments = Arguments(problem, declared)
+        self._epilogue = Epilogue(self.arguments, method)
+        # Printing these is what hands out the slots of `Args`.
+        self._definitions = self._locators(), self._parameters(), self._epilogue.source()
+
+    def text(self, tiling: Tiling) -> str:
+        locators, parameters, epilogue = self._definitions
+        constants = self._constants | self._geometry(tiling)
+        return "\n".join(
+            [
+                *(f"#define {name} {int(value)}" for name, value in constants.items()),
+                f'#define HALF "{self.method.src}"',
+                nvrtc.DIALECT,
+                "typedef u64 index_t;",
+                *map(kernel_source, ("types.h", "access.h")),
+                _file("ptx"),
+                self.arguments.declaration(),
+                locators,
+                _mma(self.method, tiling.mma_rows),
+                *map(_file, ("tiles", "ring", "sums", "operands")),
+                parameters,
+                _file(f"multiply_{self.method.loop}"),
+                epilogue,
+                *map(_file, ("epilogue", "matmul")),
+            ]
+        )
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """Tilings could differ in the products and sums that the compiler chooses to contract."""
+        return ("--fmad=false",) if self.problem.attr.batch_invariant else ()
+
+    @cached_property
+    def _constants(self) -> dict[str, int]:
+        problem, method = self.problem, self.method
+        src_scales, scales = problem.src.scales, problem.weights.scales
+        return {
+            "USES_DOUBLE": True,
+            "GROUPED": bool(problem.offsets),
+            "PACKED": method.loop is Loop.PACKED,
+            "SCALED": bool(method.group),
+            "SRC_BYTES": method.src.bits // 8,
+            "SRC_SIGNED": method.src is DataType.s8,
+            "BF16": method.src is DataType.bf16,
+            "WEIGHT_BITS": method.weights.bits,
+            "WEIGHTS_INTEGER": method.weights.is_integer,
+            "WEIGHTS_SIGNED": method.weights.is_integer and method.weights.min < 0,
+            "COLUMN_SCALES": method.column_scales,
+            "COLUMN_TOTALS": method.column_totals,
+            "ROW_TOTALS": method.row_totals,
+            "SRC_SCALES_K_MAJOR": bool(src_scales and self.arguments.is_contiguous(src_scales)),
+            "PAIRWISE": self._widens_pairwise(),
+            "LONG_SCALES": bool(scales and scales.dtype.digits > method.src.digits),
+            "DST_BYTES": problem.dst.dtype.bits // 8,
+            "RUN": self._epilogue.run,
+        }
+
+    def _geometry(self, tiling: Tiling) -> dict[str, int]:
+        epilogue = self._epilogue
+        chunk_rows = epilogue.chunk_rows(tiling.chunk_rows)
+        inputs = epilogue.tile_registers + epilogue.chunk_registers * chunk_rows // PASS_ROWS
+        sums = tiling.rows // 2 + (tiling.mma_rows // 2) * (self.method.loop is Loop.PROMOTED)
+        return {
+            "THREADS": tiling.threads,
+            "RESIDENT": tiling.resident,
+            "WARPGROUPS": tiling.warpgroups,
+            "SHARE": tiling.share,
+            "SPLIT": tiling.split,
+            "CLUSTERED": tiling.share * tiling.split > 1,
+            "TILE_ROWS": tiling.rows,
+            "MMA_ROWS": tiling.mma_rows,
+            "CHUNK_ROWS": chunk_rows,
+            "ATOMS": tiling.atoms,
+            "STAGES": tiling.stages,
+            "WARM_STEPS": tiling.stages,
+            "GROUP_K": tiling.group_k,
+            "PANEL_STEPS": tiling.panel_steps,
+            "DESK_BYTES": tiling.desk_bytes,
+            "SHARED_BYTES": tiling.shared_bytes,
+            "FETCH_EARLY": sums + inputs + LOOP_REGISTERS <= CONSUMER_REGISTERS[tiling.resident],
+        }
+
+    def _widens_pairwise(self) -> bool:
+        """Whether 4-bit weights come out the same when widened in src's own type."""
+        weights, half = self.problem.weights, self.method.src
+        scales, zeros = weights.scales, weights.zero_points
+        if half is DataType.f16:  # it has the digits for 8-bit zero points, but not every range
+            fits = not scales or (scales.dtype.max <= half.max)
+            return weights.dtype.bits == 4 and fits and (not zeros or zeros.dtype.bits <= 8)
+        return weights.dtype.bits == 4 and (not zeros or zeros.dtype.bits == 4)
+
+    def _locators(self) -> str:
+        """Where each batch's matrices are, for the producer."""
+        arguments, lines = self.arguments, []
+        for name, matrices in (("src", self.src), ("weights", self.weights)):
+            terms = [
+                f"{i} * u32({arguments.number((name, 'plane', d), matrices.planes_apart[d])})"
+                for d, i in arguments.batch_index().items()
+            ]
+            plane = " + ".join(terms) or "0"
+            lines.append(
+                f"FUNCTION int {name}_plane(const Args& args, int batch) {{ return {plane}; }}"
+            )
+        if offsets := self.problem.offsets:
+            pointer = arguments.pointer(offsets)
+            lines.append(f"FUNCTION const u8* offsets(const Args& args) {{ return {pointer}; }}")
+        return "\n".join(lines)
+
+    def _parameters(self) -> str:
+        """The scales and zero points that the main loop applies."""
+        src, weights = self.problem.inputs
+        if self.method.loop is Loop.DIRECT:
+            return ""
+        weight = printer.decode("code", self.method.weights, "float")
+        return "\n".join(
+            [
+                self._parameter("src_scale", src.scales, 1),
+                self._parameter("weights_scale", weights.scales, 1),
+                self._parameter("weights_zero", weights.zero_points, 0),
+                f"FUNCTION float decode_weight(u32 code) {{ return {weight}; }}",
+            ]
+        )
+
+    def _parameter(self, name: str, operand: Operand | None, default: int) -> str:
+        value: object = default
+        if operand:
+            offset = self.arguments.offset(operand, "i", "j")
+            code = f"load_{operand.dtype.bits}({self.arguments.pointer(operand)}, {offset})"
+            value = printer.decode(code, operand.dtype, "float")
+        return f"FUNCTION float {name}(const Args& args, int batch, u32 i, u32 j) {{ return {value}; }}"
+
+
+def _mma(method: Method, rows: int) -> str:
+    """One wgmma. Inline PTX must name each register, so it cannot be a template."""
+    count = rows // 2
+    is_integer, is_packed = method.src.is_integer, method.loop is Loop.PACKED
+    partial, kind, ptx_sum = ("int", "r", "s32") if is_integer else ("float", "f", "f32")
+    a, b = (
+        t.removeprefix("f8_") for t in (method.src if is_packed else method.weights, method.src)
+    )
+    shape = f"m64n{rows}k{MMA_BYTES * 8 // method.src.bits}"
+    sums = ", ".join(f"%{i}" for i in range(count))
+    outputs = ", ".join(f'"+{kind}"(d[{i}])' for i in range(count))
+    weights, parameter, inputs = f"%{count + 2}", "u64 a", '"l"(a)'
+    if is_packed:
+        weights = "{" + ", ".join(f"%{count + 2 + i}" for i in range(4)) + "}"
+        parameter, inputs = "const u32 (&a)[4]", ", ".join(f'"r"(a[{i}])' for i in range(4))
+    # Floats take two signs, and 16-bit ones a flag for each operand that could be transposed.
+    flags = "" if is_integer else ", 1, 1" + ", 0" * (method.src in HALVES) * (2 - is_packed)
+    return f"""
+typedef {partial} Partial;
+typedef {"float" if method.loop is Loop.PROMOTED else partial} Sum;
+FUNCTION void mma(Partial (&d)[{count}], {parameter}, u64 b, bool add) {{
+  asm volatile("{{ .reg .pred add; setp.ne.u32 add, %{count + 1}, 0;"
+      "wgmma.mma_async.sync.aligned.{shape}.{ptx_sum}.{a}.{b} {{{sums}}}, {weights}, %{count}, add{flags}; }}"
+      : {outputs} : "l"(b), "r"(u32(add)), {inputs});
+}}"""

@@ -1,0 +1,122 @@
+// From a warpgroup's sums to dst, CHUNK_ROWS rows at a time.
+//
+// The sums cross the desk to reach threads that hold neighbouring columns. That makes every access
+// to dst and to the operands coalesced, lets the blocks that split K add up their parts, and keeps
+// the generated code to one chunk's worth, however long the chain of post-ops.
+
+// Four spare words a row spread the rows over the banks. With runs of eight they go in the middle,
+// which does the same for the two halves of a row.
+constexpr int PITCH = SLAB + 4;
+FUNCTION int desk_slot(int row, int column) {
+  return row * PITCH + column + (RUN == 8 ? column / 32 * 4 : 0);
+}
+// The totals for zero points follow, a row for each kind.
+constexpr int COLUMN_TOTALS_ROW = CHUNK_ROWS, ROW_TOTALS_ROW = CHUNK_ROWS + COLUMN_TOTALS;
+static_assert((ROW_TOTALS_ROW + ROW_TOTALS) * PITCH * 4 <= DESK_BYTES, "a chunk must fit");
+
+FUNCTION void sync_desks(int warpgroup) {
+  if (SPLIT > 1) sync_cluster();
+  else sync_warpgroup(warpgroup);
+}
+
+FUNCTION void put_chunk(const Sums& sums, int chunk, Sum* desk) {
+  Sum* first = desk + desk_slot(held_row(), held_column());
+#pragma unroll
+  for (int c = 0; c < TILE_ROWS / CHUNK_ROWS; ++c) {  // registers cannot be indexed at run time
+    if (c != chunk) continue;
+#pragma unroll
+    for (int i = 0; i < CHUNK_ROWS / 2; ++i)
+      first[held_row_step(i) * PITCH + held_column_step(i)] = sums.at[c * CHUNK_ROWS / 2 + i];
+  }
+  const int thread = threadIdx.x % WARPGROUP;
+  if (COLUMN_TOTALS) {
+    const int total = sums.half_column_total + __shfl_xor_sync(~0u, sums.half_column_total, 1);
+    if (thread % 2 == 0) desk[desk_slot(COLUMN_TOTALS_ROW, thread / 2)] = total;
+  }
+#pragma unroll
+  for (int i = 0; i < Sums::ROWS_A_THREAD; ++i) {
+    const u32 row = thread + i * WARPGROUP - chunk * CHUNK_ROWS;
+    if (ROW_TOTALS && row < CHUNK_ROWS) desk[ROW_TOTALS_ROW * PITCH + row] = sums.row_totals[i];
+  }
+}
+
+// COUNT neighbours from the desk, added up over the blocks that split K, always in one order.
+template <int COUNT> FUNCTION void take(const Sum* from, Sum* to) {
+  struct alignas(4 * COUNT) Some {
+    Sum at[COUNT];
+  };
+#pragma unroll
+  for (int part = 0; part < SPLIT; ++part) {
+    const Sum* source = SPLIT == 1 ? from : in_block(from, part * SHARE + share_rank());
+    const Some some = *reinterpret_cast<const Some*>(source);
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) to[i] = part ? to[i] + some.at[i] : some.at[i];
+  }
+}
+
+FUNCTION void take_row(const Sum* first, Sum (&to)[OWN_COLUMNS]) {
+  constexpr int COUNT = RUN < 4 ? 1 : 4;
+#pragma unroll
+  for (int i = 0; i < OWN_COLUMNS; i += COUNT) take<COUNT>(first + own_column_step(i), to + i);
+}
+
+FUNCTION void store_run(bool wanted, u8* address, const Real* values) {
+  u32 words[4] = {};
+  if (RUN == 1) {
+    const u64 bits = encode_dst(*values);
+    words[0] = bits, words[1] = bits >> 32;
+  } else {
+#pragma unroll
+    for (int i = 0; i < RUN * DST_BYTES / 4; ++i) words[i] = pack_dst(values + i * 4 / DST_BYTES);
+  }
+  store_if<RUN * DST_BYTES>(wanted, address, words);
+}
+
+// The blocks that split K take turns at the passes.
+FUNCTION bool is_mine(int chunk, int pass) { return (chunk * PASSES + pass) % SPLIT == split_rank(); }
+
+FUNCTION void fetch_first(const Args& args, const Tile& tile, Inputs& inputs) {
+  fetch_for_tile(args, tile, inputs);
+  fetch_for_chunk(args, tile, tile.row, inputs);
+}
+
+FUNCTION void finish(const Args& args, const Tile& tile, int warpgroup, const Sums& sums, Inputs& next) {
+  Sum* own_desk = desk<Sum>(warpgroup);
+  const Sum* first = own_desk + desk_slot(own_row(0), own_column(0));
+  const int chunks = ceil_div(min(tile.row_end - tile.row, TILE_ROWS), CHUNK_ROWS);
+#pragma unroll 1
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    const int first_row = tile.row + chunk * CHUNK_ROWS;
+    const Inputs inputs = next;
+    if (TILE_ROWS > CHUNK_ROWS && chunk + 1 < chunks)
+      fetch_for_chunk(args, tile, first_row + CHUNK_ROWS, next);
+
+    Sum values[PASSES][OWN_COLUMNS], column_totals[OWN_COLUMNS] = {}, row_totals[PASSES] = {};
+    put_chunk(sums, chunk, own_desk);
+    sync_desks(warpgroup);
+    if (COLUMN_TOTALS) take_row(own_desk + desk_slot(COLUMN_TOTALS_ROW, own_column(0)), column_totals);
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+      if (!is_mine(chunk, pass)) continue;
+      take_row(first + pass * PASS_ROWS * PITCH, values[pass]);
+      if (ROW_TOTALS) take<1>(own_desk + ROW_TOTALS_ROW * PITCH + own_row(pass), row_totals + pass);
+    }
+    sync_desks(warpgroup);
+
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+      if (!is_mine(chunk, pass)) continue;
+      Real results[OWN_COLUMNS];
+#pragma unroll
+      for (int i = 0; i < OWN_COLUMNS; ++i)
+        results[i] = evaluate(args, inputs, pass, i, values[pass][i], row_totals[pass], column_totals[i]);
+      const u32 row = u32(first_row) + own_row(pass), column = u32(tile.column) + own_column(0);
+      u8* address = dst_address(args, tile.batch, row, column);
+#pragma unroll
+      for (int i = 0; i < OWN_COLUMNS; i += RUN) {
+        const bool inside = row < tile.row_end && column + own_column_step(i) < args.n;
+        store_run(inside, address + own_column_step(i) * DST_BYTES, results + i);
+      }
+    }
+  }
+}

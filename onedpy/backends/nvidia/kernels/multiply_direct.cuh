@@ -1,0 +1,58 @@
+// The main loop for sums that may stay in the matrix units for the whole of K: integers, 16-bit
+// floats, and fp8 under relaxed accumulation.
+
+// The total of 16-byte pieces of one row of an atom, whose order the swizzle permutes. Neighbouring
+// threads start at different pieces, to keep to different banks.
+template <bool SIGNED, int PIECES> FUNCTION int add_bytes(int total, const u8* row, int first) {
+#pragma unroll
+  for (int i = 0; i < PIECES; ++i) {
+    const uint4 piece = reinterpret_cast<const uint4*>(row)[(first + i) % (ATOM_BYTES / 16)];
+    const u32 words[] = {piece.x, piece.y, piece.z, piece.w};
+#pragma unroll
+    for (u32 word : words)
+      total = SIGNED ? __dp4a(int(word), 0x01010101, total) : __dp4a(word, 0x01010101u, u32(total));
+  }
+  return total;
+}
+
+// A zero point on one operand multiplies the totals of the other. The consumers have nothing else
+// to do while the matrix units work, so they add those up from the stage.
+FUNCTION void add_totals(const Ring& ring, int warpgroup, Sums& sums) {
+  const int thread = threadIdx.x % WARPGROUP;
+#pragma unroll
+  for (int atom = 0; atom < ATOMS; ++atom) {
+    if (COLUMN_TOTALS) {
+      const u8* column = ring.weights(atom, warpgroup) + thread / 2 * ATOM_BYTES;
+      const int first = thread / 2 + thread % 2 * 4;
+      sums.half_column_total = add_bytes<WEIGHTS_SIGNED, 4>(sums.half_column_total, column, first);
+    }
+#pragma unroll
+    for (int i = 0; i < Sums::ROWS_A_THREAD; ++i) {
+      const int row = thread + i * WARPGROUP;
+      if (ROW_TOTALS && row < TILE_ROWS)
+        sums.row_totals[i] = add_bytes<SRC_SIGNED, 8>(sums.row_totals[i], ring.src(atom, row), row);
+    }
+  }
+  if (COLUMN_TOTALS || ROW_TOTALS) __syncwarp();
+}
+
+FUNCTION void multiply(const Args&, const Tile& tile, int warpgroup, Ring& ring, Sums& sums) {
+  pin(sums.at);
+#pragma unroll 1
+  for (int step = tile.step; step < tile.step_end; ++step, ring.advance()) {
+    const u64 weights = matrix_descriptor(address_of(ring.weights(0, warpgroup)));
+    const u64 src = matrix_descriptor(address_of(ring.src(0)));
+    ring.wait_filled();
+    mma_begin();
+#pragma unroll
+    for (int i = 0; i < ATOMS * ATOM_MMAS; ++i)
+      mma(sums.at, weights + weights_shift(i), src + src_shift(i), true);
+    mma_commit();
+    mma_wait<1>();
+    if (step > tile.step) Ring::release(ring.previous());
+    add_totals(ring, warpgroup, sums);
+  }
+  mma_wait<0>();
+  pin(sums.at);
+  if (tile.step_end > tile.step) Ring::release(ring.previous());
+}

@@ -1,0 +1,95 @@
+// The main loop that adds into f32 registers after every GROUP_K of K. fp8 needs it for accuracy,
+// as the matrix units keep fewer bits than f32, and scales that vary along K apply at that point.
+//
+// A warpgroup waits for each partial sum. The matrix units serve the other one meanwhile.
+
+constexpr int GROUP_MMAS = GROUP_K / MMA_K;
+constexpr int STAGE_GROUPS = STAGE_K / GROUP_K;
+constexpr int PANEL_GROUPS = PANEL_STEPS * STAGE_GROUPS;
+
+// The scales of one group of K. Where a slab's columns all have the same scale, it is folded into
+// those of the rows.
+struct GroupScales {
+  float rows[TILE_ROWS];  // in the order of `row_slot`
+  float columns[COLUMN_SCALES ? SLAB + 4 : 4];  // the 4 spare move each group to other banks
+};
+static_assert(!SCALED || PANEL_GROUPS * sizeof(GroupScales) <= DESK_BYTES, "the panel must fit");
+
+// Of each 16 rows, the four that one thread holds lie together.
+FUNCTION int row_slot(int row) { return (row & ~14) | (row & 6) << 1 | (row & 8) >> 2; }
+
+// Copies the scales of the next PANEL_STEPS stages to the desk, from any layout and type.
+FUNCTION void load_panel(const Args& args, const Tile& tile, int step, GroupScales* panel) {
+  const int thread = threadIdx.x % WARPGROUP;
+  const auto k_of = [&](int group) { return min(step * STAGE_K + group * GROUP_K, args.k - 1); };
+#pragma unroll 8
+  for (int i = thread; i < thread + PANEL_GROUPS * TILE_ROWS; i += WARPGROUP) {
+    const int group = SRC_SCALES_K_MAJOR ? i % PANEL_GROUPS : i / TILE_ROWS;
+    const int row = SRC_SCALES_K_MAJOR ? i / PANEL_GROUPS : i % TILE_ROWS;
+    float scale = src_scale(args, tile.batch, min(tile.row + row, tile.row_end - 1), k_of(group));
+    if (!COLUMN_SCALES)
+      scale *= weights_scale(args, tile.batch, k_of(group), min(tile.column, args.n - 1));
+    panel[group].rows[row_slot(row)] = scale;
+  }
+#pragma unroll 8
+  for (int i = thread; COLUMN_SCALES && i < thread + PANEL_GROUPS * SLAB; i += WARPGROUP) {
+    const int n = min(tile.column + i % SLAB, args.n - 1);
+    panel[i / SLAB].columns[i % SLAB] = weights_scale(args, tile.batch, k_of(i / SLAB), n);
+  }
+}
+
+// Adds the partial sums of the rows from `first_row` on.
+FUNCTION void promote(const Partial (&partial)[MMA_ROWS / 2], int first_row, const GroupScales& scales,
+                    Sums& sums) {
+  float columns[2] = {1.0f, 1.0f};
+  if (COLUMN_SCALES) {
+    const float* own = scales.columns + held_column();
+    columns[0] = own[held_column_step(0)], columns[1] = own[held_column_step(2)];
+  }
+#pragma unroll
+  for (int row = 0; row < MMA_ROWS; row += 16) {
+    float4 four = {1.0f, 1.0f, 1.0f, 1.0f};
+    if (SCALED) four = reinterpret_cast<const float4*>(scales.rows + first_row + row)[threadIdx.x % 4];
+    const float rows[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      Sum& sum = sums.at[(first_row + row) / 2 + i];
+      const float term = float(partial[row / 2 + i]) * columns[i / 2 % 2];
+      sum = SCALED ? fmaf(term, rows[i / 4 * 2 + i % 2], sum) : sum + term;
+    }
+  }
+}
+
+FUNCTION void multiply(const Args& args, const Tile& tile, int warpgroup, Ring& ring, Sums& sums) {
+  GroupScales* panel = desk<GroupScales>(warpgroup);
+#pragma unroll 1
+  for (int step = tile.step; step < tile.step_end; ++step, ring.advance()) {
+    const int panel_step = (step - tile.step) % u32(PANEL_STEPS);
+    if (SCALED && panel_step == 0) {
+      sync_warpgroup(warpgroup);
+      load_panel(args, tile, step, panel);
+      sync_warpgroup(warpgroup);
+    }
+    const u64 weights = matrix_descriptor(address_of(ring.weights(0, warpgroup)));
+    const u64 src = matrix_descriptor(address_of(ring.src(0)));
+    ring.wait_filled();
+#pragma unroll
+    for (int group = 0; group < STAGE_GROUPS; ++group) {
+#pragma unroll
+      for (int row = 0; row < TILE_ROWS; row += MMA_ROWS) {
+        Partial partial[MMA_ROWS / 2];
+        pin(sums.at);  // the last partial sums are spent before these take their registers
+        mma_begin();
+#pragma unroll
+        for (int i = group * GROUP_MMAS; i < (group + 1) * GROUP_MMAS; ++i)
+          mma(partial, weights + weights_shift(i), src + src_shift(i, row), i % GROUP_MMAS > 0);
+        mma_commit();
+        mma_wait<0>();
+        pin(partial);
+        if (group == STAGE_GROUPS - 1 && row + MMA_ROWS == TILE_ROWS) Ring::release(ring.stage);
+        promote(partial, row, panel[panel_step * STAGE_GROUPS + group], sums);
+      }
+    }
+  }
+  if (SCALED) sync_warpgroup(warpgroup);  // the epilogue takes over the desk
+}

@@ -1,0 +1,124 @@
+// Shared memory, and the ring of stages through which TMA feeds the matrix units.
+//
+// A stage holds ATOMS atoms of K. An atom is the 128 bytes of a row that the swizzle spans.
+// hopper/tiling.py sizes the same layout.
+
+constexpr int ATOM_BYTES = 128;
+constexpr int ATOM_K = ATOM_BYTES / SRC_BYTES;
+constexpr int STAGE_K = ATOMS * ATOM_K;
+constexpr int MMA_BYTES = 32;  // of a row, consumed by one wgmma
+constexpr int MMA_K = MMA_BYTES / SRC_BYTES;
+constexpr int ATOM_MMAS = ATOM_BYTES / MMA_BYTES;
+
+// Plain weights come in boxes of one atom by TILE_COLUMNS rows. Packed ones come in boxes of 256
+// eight-byte words for each slab.
+constexpr int SLAB_BOX_BYTES = PACKED ? 2048 : SLAB * ATOM_BYTES;
+constexpr int WEIGHT_BOX_X = PACKED ? 256 : ATOM_BYTES;
+constexpr int WEIGHT_BOX_BYTES = WARPGROUPS * SLAB_BOX_BYTES;
+constexpr int WEIGHT_BOXES = SLAB * STAGE_K * WEIGHT_BITS / 8 / SLAB_BOX_BYTES;
+constexpr int SRC_BOX_BYTES = TILE_ROWS * ATOM_BYTES;
+
+constexpr int SRC_OFFSET = WEIGHT_BOXES * WEIGHT_BOX_BYTES;
+constexpr int STAGE_BYTES = SRC_OFFSET + ATOMS * SRC_BOX_BYTES;
+constexpr int DESK_OFFSET = STAGES * STAGE_BYTES;
+constexpr int BARRIER_OFFSET = DESK_OFFSET + WARPGROUPS * DESK_BYTES;
+static_assert(BARRIER_OFFSET + STAGES * 16 == SHARED_BYTES, "tiling.py disagrees with this layout");
+
+extern __shared__ __align__(1024) u8 shared[];
+
+FUNCTION u32 address_of(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Through a shuffle, so that the compiler keeps what derives from it in uniform registers.
+FUNCTION int this_warpgroup() { return __shfl_sync(~0u, threadIdx.x / WARPGROUP, 0); }
+
+// A warpgroup's own shared memory: scales during the main loop, then sums on their way out.
+template <class T> FUNCTION T* desk(int warpgroup) {
+  return reinterpret_cast<T*>(shared + DESK_OFFSET + warpgroup * DESK_BYTES);
+}
+
+// One role's position in the ring.
+struct Ring {
+  int stage = 0;
+  u32 lap = 0;  // its parity
+
+  FUNCTION u32 filled(int stage) { return address_of(shared) + BARRIER_OFFSET + stage * 16; }
+  FUNCTION u32 drained(int stage) { return filled(stage) + 8; }
+
+  FUNCTION void init() {
+    for (int stage = 0; stage < STAGES; ++stage) {
+      barrier_init(filled(stage), 1);
+      barrier_init(drained(stage), SHARE * WARPGROUPS * (WARPGROUP / WARP));
+    }
+    publish_barriers();
+  }
+
+  // Each consumer warp hands a stage back to every producer that writes into it.
+  FUNCTION void release(int stage) {
+    const int lane = threadIdx.x % WARP;
+    if (SHARE == 1 && lane == 0) barrier_arrive(drained(stage));
+    if (SHARE > 1 && lane < SHARE) barrier_arrive_in(drained(stage), split_rank() * SHARE + lane);
+  }
+
+  METHOD void wait_filled() const { barrier_wait(filled(stage), lap); }
+  METHOD void wait_drained() const { barrier_wait(drained(stage), lap ^ 1); }
+  METHOD int previous() const { return (stage ? stage : STAGES) - 1; }
+  METHOD void advance() {
+    if (++stage == STAGES) stage = 0, lap ^= 1;
+  }
+
+  METHOD u8* weights(int box, int warpgroup = 0) const {
+    return shared + stage * STAGE_BYTES + box * WEIGHT_BOX_BYTES + warpgroup * SLAB_BOX_BYTES;
+  }
+  METHOD u8* src(int atom, int row = 0) const {
+    return shared + stage * STAGE_BYTES + SRC_OFFSET + atom * SRC_BOX_BYTES + row * ATOM_BYTES;
+  }
+};
+
+// How far the operands of a stage's `i`th wgmma lie from those of its first, as descriptors count.
+FUNCTION int weights_shift(int i) {
+  return (i / ATOM_MMAS * WEIGHT_BOX_BYTES + i % ATOM_MMAS * MMA_BYTES) / 16;
+}
+FUNCTION int src_shift(int i, int row = 0) {
+  return (i / ATOM_MMAS * SRC_BOX_BYTES + row * ATOM_BYTES + i % ATOM_MMAS * MMA_BYTES) / 16;
+}
+
+FUNCTION int weights_y(const Tile& tile) { return PACKED ? tile.column / SLAB : tile.column; }
+
+// Starts the first weights on their way from DRAM while the previous grid finishes. L2 is
+// coherent, so this is harmless even if that grid is still writing them.
+FUNCTION void warm_up(const Args& args, const TensorMap& weights) {
+  Tile tile;
+  if (GROUPED || !TileWalk(args).next(tile)) return;
+  const int plane = weights_plane(args, tile.batch);
+  const int end = min(tile.step_end, tile.step + WARM_STEPS);
+  for (int box = tile.step * WEIGHT_BOXES; box < end * WEIGHT_BOXES; ++box)
+    prefetch_box(weights, box * WEIGHT_BOX_X, weights_y(tile), plane);
+}
+
+// The producer: one thread, which runs ahead into the next tile during the consumers' epilogue.
+FUNCTION void produce(const Args& args, const TensorMap& weights, const TensorMap& src) {
+  Ring ring;
+  Tile tile;
+  for (TileWalk walk(args); walk.next(tile);) {
+    const int weights_z = weights_plane(args, tile.batch), src_z = src_plane(args, tile.batch);
+    const int row = share_rank() * (TILE_ROWS / SHARE);
+    for (int step = tile.step; step < tile.step_end; ++step, ring.advance()) {
+      const u32 filled = Ring::filled(ring.stage);
+      ring.wait_drained();
+      barrier_expect(filled, SRC_OFFSET + ATOMS * SHARE * args.box_rows * ATOM_BYTES);
+#pragma unroll
+      for (int box = 0; box < WEIGHT_BOXES; ++box) {
+        const int x = (step * WEIGHT_BOXES + box) * WEIGHT_BOX_X;
+        load_box(address_of(ring.weights(box)), filled, weights, x, weights_y(tile), weights_z);
+      }
+#pragma unroll
+      for (int atom = 0; atom < ATOMS; ++atom) {
+        const u32 to = address_of(ring.src(atom, row));
+        const int x = (step * ATOMS + atom) * ATOM_BYTES, y = tile.row + row;
+        const int sharers = ((1 << SHARE) - 1) << split_rank() * SHARE;
+        if (SHARE == 1) load_box(to, filled, src, x, y, src_z);
+        else multicast_box(to, filled, src, x, y, src_z, sharers);
+      }
+    }
+  }
+}

@@ -1,0 +1,19 @@
+// A warpgroup's sums: SLAB columns by TILE_ROWS rows.
+//
+// The matrix units compute the transpose of dst. The weights are on wgmma's fixed side of 64, which
+// may come from registers, and the rows are on the side that shrinks to fit a small M.
+
+struct Sums {
+  static constexpr int ROWS_A_THREAD = (TILE_ROWS + WARPGROUP - 1) / WARPGROUP;
+
+  Sum at[TILE_ROWS / 2] = {};
+  // Totals along K, for zero points. Two neighbouring threads share a column.
+  int half_column_total = 0;
+  int row_totals[ROWS_A_THREAD] = {};
+};
+
+// The place in the slab of this thread's `at[0]`, and how far `at[i]` is from it.
+FUNCTION int held_row() { return threadIdx.x % 4 * 2; }
+FUNCTION int held_column() { return threadIdx.x % WARPGROUP / WARP * 16 + threadIdx.x % WARP / 4; }
+FUNCTION int held_row_step(int i) { return i / 4 * 8 + i % 2; }
+FUNCTION int held_column_step(int i) { return i / 2 % 2 * 8; }

@@ -1,0 +1,102 @@
+"""The layers that the Hopper tests share, and a way to give them any tiling."""
+
+from onedpy.primitives.primitive import Primitive
+from onedpy.primitives.program import Program
+from tests.support import Binary, Eltwise, GroupedMatmul, Matmul, Param, PRelu, Select, Sum
+
+FULL = (-2, -1)
+ROW_AND_COLUMN = {"src": Param(-2), "weights": Param(-1)}
+GELU = [Eltwise("gelu_tanh")]
+
+
+def along_k(size, dtype=None, columns=1):
+    return Param(FULL, dtype, groups=(size, columns))
+
+
+W8A8 = Matmul("s8:s8:bf16", "ab:ba:ab", bias=Param(-1), scales=ROW_AND_COLUMN, post_ops=GELU)
+FP8 = W8A8.but(types="f8_e4m3:f8_e4m3:bf16")
+BLOCKS = Matmul(
+    "f8_e4m3:f8_e4m3:f32",
+    "ab:ba:ab",
+    scales={"src": Param(FULL, groups=(1, 128)), "weights": along_k(128, columns=128)},
+)
+W4A16 = Matmul(
+    "f16:u4:f16",
+    "ab:any:ab",
+    scales={"weights": along_k(128, "f16")},
+    zero_points={"weights": along_k(128, "u4")},
+)
+ZERO_POINTS = Matmul("u8:s8:s32", "ab:ba:ab", zero_points=ROW_AND_COLUMN)
+EXPERTS = GroupedMatmul(
+    "s8:s8:bf16", "ab:acb:ab", bias=Param(), scales={"src": Param(0), "weights": Param((0, 2))}
+)
+
+# One for each path through the main loops. These are tried in every tiling.
+LOOPS = {"w8a8": W8A8, "zero_points": ZERO_POINTS, "fp8": FP8, "blocks": BLOCKS, "w4a16": W4A16}
+
+LONG_CHAIN = [
+    *(Binary(alg, Param(FULL, dtype)) for alg, dtype in [("add", "bf16"), ("max", "f32")] * 2),
+    *map(Eltwise, ["gelu_erf", "mish", "swish", "tanh", "elu"]),
+    Select(Param(-1, "s4"), Param(FULL)),
+    PRelu(-1),
+    Sum(0.5),
+]
+MX = {"src": Param(FULL, "e8m0", groups=(1, 32)), "weights": along_k(32, "e8m0")}
+
+LAYERS = {
+    "requantised": W8A8.but(
+        types="u8:s8:s8",
+        scales=ROW_AND_COLUMN | {"dst": Param()},
+        zero_points={"src": Param(), "dst": Param()},
+    ),
+    "u8_to_u8": W8A8.but(types="u8:u8:u8", scales=ROW_AND_COLUMN | {"dst": Param(-1)}),
+    "exact_s8": Matmul("s8:u8:s8", "ab:ba:ab"),
+    "f64_dst": W8A8.but(types="s8:s8:f64"),
+    "e4m3_dst": W8A8.but(types="s8:s8:f8_e4m3"),
+    "e5m2_dst": W8A8.but(types="s8:s8:f8_e5m2"),
+    "fnuz_dst": W8A8.but(types="s8:s8:f8_e4m3fnuz"),
+    "s4_dst": W8A8.but(types="s8:s8:s4"),
+    "dynamic_dst": W8A8.but(
+        types="s8:s8:f8_e4m3",
+        scales=ROW_AND_COLUMN | {"dst": Param(FULL, "e8m0", groups=(1, 32), dynamic=True)},
+    ),
+    "long_chain": W8A8.but(types="s8:s8:f16", post_ops=LONG_CHAIN),
+    "odd_operands": W8A8.but(
+        post_ops=[
+            Binary("mul", Param(FULL, "f16", layout="ba")),
+            Binary("add", Param(FULL, "s8", layout="Ab32a")),
+        ]
+    ),
+    "transposed": W8A8.but(layouts="ba:ab:ba"),
+    "blocked": Matmul("s8:s8:s32", "col32_2r_4r4:Ab32a:Ab32a", post_ops=[Sum()]),
+    "w4a8": W8A8.but(types="s8:s4:f32"),
+    "int8_groups": Matmul(
+        "s8:s8:f32", "ab:ba:ab", scales={"src": Param(FULL, groups=(1, 64)), "weights": along_k(32)}
+    ),
+    "fp8_mixed": FP8.but(types="f8_e5m2:f8_e4m3:f32"),
+    "fp8_relaxed": FP8.but(options={"accumulation": "relaxed"}),
+    "fp8_column_blocks": BLOCKS.but(scales={"src": Param(-2), "weights": along_k(128)}),
+    "mxfp8": Matmul("f8_e4m3:f8_e4m3:bf16", "ab:any:ab", scales=MX),
+    "swiglu": Matmul(
+        "bf16:bf16:bf16",
+        "ab:any:ab",
+        post_ops=[Eltwise("swish"), Binary("mul", Param(FULL, "bf16"))],
+        options={"batch_invariant": True},
+    ),
+    "f16": Matmul("f16:f16:f32", "ab:ba:ab", options={"batch_invariant": True}),
+    "w4a16_plain": W4A16.but(layouts="ab:Ab8a:ab"),
+    "s4_bf16": Matmul("bf16:s4:f32", "ab:any:ab", scales={"weights": along_k(32, "f32")}),
+    "u4_wide_zeros": W4A16.but(types="bf16:u4:f32", zero_points={"weights": Param(-1)}),
+    "mxfp4": Matmul("bf16:f4_e2m1:bf16", "ab:any:ab", scales={"weights": MX["weights"]}),
+    "f4_f16": Matmul("f16:f4_e2m1:f32", "ab:any:ab", scales={"weights": along_k(16, "f8_e4m3")}),
+    "w8a16": Matmul("bf16:s8:bf16", "ab:any:ab", scales={"weights": Param(-1)}),
+    "u8_groups": W4A16.but(types="f16:u8:f32", zero_points={"weights": along_k(64, "u8")}),
+    "fp8_weights": Matmul("f16:f8_e4m3:f32", "ab:any:ab"),
+}
+
+
+def with_tiling(pd, tiling):
+    """The primitive of `pd`, in a tiling of our choice."""
+    program = pd._program
+    plan = program.plan.with_tiling(tiling)
+    return Primitive(pd.engine, Program(program.operation, plan, program.descs))

@@ -1,0 +1,133 @@
+"""What the Hopper plan decides, and that its kernels compile. No GPU is needed."""
+
+import pytest
+
+import onedpy as od
+
+pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
+
+from onedpy.backends.codegen.matmul import GenericMatmul
+from onedpy.backends.codegen.reorder import GenericReorder
+from onedpy.backends.nvidia import nvrtc
+from onedpy.backends.nvidia.device import CudaDevice
+from onedpy.backends.nvidia.hopper import MATMULS
+from onedpy.backends.nvidia.hopper.launch import Multiply
+from onedpy.backends.nvidia.hopper.source import ARCH
+from onedpy.backends.nvidia.hopper.tensor_map import Matrices
+from onedpy.backends.nvidia.hopper.tiling import candidates
+from tests.nvidia.hopper_cases import EXPERTS, FP8, LAYERS, LOOPS, W4A16, W8A8
+from tests.support import Matmul, Param
+
+ELF = b"\x7fELF"
+SHARED_LIMIT = 227 << 10
+
+
+class Planner(CudaDevice):
+    """An H100, as far as planning can tell."""
+
+    multiprocessors = 132
+
+    def __init__(self):
+        pass
+
+    def implementations(self, kind):
+        return [*MATMULS, GenericMatmul] if kind == "matmul" else [GenericReorder]
+
+
+ENGINE = object.__new__(od.Engine)
+ENGINE.device = Planner()
+
+
+def schedule(case, shape):
+    program = case.pd(ENGINE, shape, "sm90")._program
+    actual = {name: tensor.desc() for name, tensor in case.tensors(shape).items()}
+    given = {name: actual[name] for name in case.MAIN if not actual[name].is_any}
+    return program.schedule(program.operation.bind(program.descs, given))
+
+
+def kernel(case, shape):
+    (step,) = (step for step in schedule(case, shape).steps if isinstance(step, Multiply))
+    return step
+
+
+def text(step):
+    return step.source.text(step.tiling)
+
+
+@pytest.mark.parametrize("m", [16, 2048])
+@pytest.mark.parametrize("name", LOOPS)
+def test_main_loops_compile(name, m):
+    assert nvrtc.cubin(text(kernel(LOOPS[name], f"{m}x4096:4096x4096")), ARCH).startswith(ELF)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers_compile(name):
+    assert nvrtc.cubin(text(kernel(LAYERS[name], "5x320:320x144")), ARCH).startswith(ELF)
+
+
+def test_experts_compile():
+    assert nvrtc.cubin(text(kernel(EXPERTS, "300x160:5x160x77")), ARCH).startswith(ELF)
+
+
+@pytest.mark.parametrize("name", [*LOOPS, *LAYERS])
+def test_every_tiling_fits_a_multiprocessor(name):
+    tilings = candidates(kernel((LOOPS | LAYERS)[name], "5x320:320x144").source.method)
+    assert {16, 128} <= {tiling.rows for tiling in tilings}
+    assert all(t.resident * t.shared_bytes <= SHARED_LIMIT for t in tilings)
+
+
+@pytest.mark.parametrize("case", [W8A8, FP8, W4A16], ids=["w8a8", "fp8", "w4a16"])
+def test_aligned_operands_take_one_launch_and_no_scratch(case):
+    planned = schedule(case, "4099x4096:4096x4099")
+    assert len(planned.steps) == 1
+    assert planned.scratch.size == 0
+
+
+def test_any_weights_need_no_copy_when_k_is_odd():
+    planned = schedule(W8A8.but(layouts="any:any:ab"), "33x1003:1003x1001")
+    assert len(planned.steps) == 1
+
+
+def test_a_runtime_m_needs_only_the_kernels_that_creation_compiles():
+    case = W8A8.but(runtime="M")
+    first = kernel(case, "256x4096:4096x4096")
+    compiled = {first.source.text(tiling) for tiling in first.others}
+    used = {text(kernel(case, f"{m}x4096:4096x4096")) for m in (*range(1, 600, 7), 8192, 100_000)}
+    assert used == compiled
+    assert 2 < len(compiled) < 8
+
+
+@pytest.mark.parametrize(
+    ("letter", "shape"), [("M", "{0}x40:40x24"), ("N", "24x40:40x{0}"), ("K", "24x{0}:{0}x40")]
+)
+@pytest.mark.parametrize("layouts", ["ab:ba:ab", "ba:ab:ba"])
+def test_scratch_never_shrinks_as_a_dim_grows(layouts, letter, shape):
+    case = W8A8.but(layouts=layouts, runtime=letter)
+    sizes = [schedule(case, shape.format(extent)).scratch.size for extent in range(1, 70)]
+    assert sizes == sorted(sizes)
+
+
+def test_batch_invariant_floats_never_split_k():
+    shape = "1x16384:16384x512"
+    assert kernel(FP8, shape).tiling.split > 1
+    assert kernel(FP8.but(options={"batch_invariant": True}), shape).tiling.split == 1
+
+
+def test_batch_dims_fold_into_planes():
+    desc = od.MemoryDesc((3, 1, 2, 5, 32), "s8", strides=(480, 7, 192, 32, 1))
+    matrices = Matrices.of_src(desc)
+    assert (matrices.plane_stride, matrices.planes_apart, matrices.planes) == (96, (5, 0, 2), 13)
+
+
+@pytest.mark.parametrize(
+    ("case", "k", "reason"),
+    [
+        (Matmul("u8:u8:s32"), 33026, "overflow"),
+        (Matmul("f32:f32:f32"), 64, "wider than 16 bits"),
+        (Matmul("bf16:bf16:bf16", "ab:ba:ab", bias=Param(-1, "bf16")), 64, "cuBLASLt"),
+        (W4A16.but(scales={"weights": Param((0, 1), groups=(8, 1))}), 64, "multiples of 16"),
+        (W8A8.but(zero_points={"src": Param(1)}), 64, "groups along K"),
+    ],
+)
+def test_declines_say_why(case, k, reason):
+    assert reason in case.pd(ENGINE, f"8x{k}:{k}x8").declined["cuda:sm90"]
