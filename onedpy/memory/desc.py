@@ -262,7 +262,8 @@ class MemoryDesc:
         if self.is_empty:
             return self.dtype, tuple(d for d in self.dims if d != 1)
         axes = [(d, axis.factors(d)) for d, axis in zip(self.dims, self.axes, strict=True) if d > 1]
-        return self.dtype, self.size, self.offset, *axes
+        # Not the size: a last half byte that is padding for one may be a neighbour's for the other.
+        return self.dtype, self.span, self.offset, *axes
 
     @cached_property
     def _key(self) -> Hashable:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 from collections.abc import Collection
@@ -47,9 +48,10 @@ def checked_desc(what: str, desc: object) -> MemoryDesc:
 
 
 def _real(what: str, value: object) -> float:
-    if not isinstance(value, numbers.Real) or math.isnan(value):
-        raise InvalidArgument(f"{what} must be a real number, not {value!r}")
-    return float(value)
+    with contextlib.suppress(OverflowError):
+        if isinstance(value, numbers.Real) and not math.isnan(value):
+            return float(value)
+    raise InvalidArgument(f"{what} must be a real number, not {value!r}")
 
 
 @dataclass(frozen=True, init=False)
