@@ -187,3 +187,9 @@ def test_a_submemory_is_a_window_on_its_parent(engine, stream, dtype):
         args = {"src": od.Memory(src, engine, source), "dst": od.Memory(dst, engine, target)}
         pd.create().execute(stream, args)
         assert np.array_equal(target.numpy().astype(int), expected), pd.impl
+
+
+def test_a_last_half_byte_is_padding_or_a_gap_as_each_layout_says(engine):
+    # Both place every element alike, in four bytes.
+    for layout in ("aB4b", (4, 1)):
+        check(engine, Reorder("u4:u4", (None, layout)), "2x3")

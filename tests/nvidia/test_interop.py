@@ -125,6 +125,7 @@ def test_execute_returns_before_the_work_ends(engine, torch, copy):
     with torch.cuda.stream(side):
         x, y, z = torch.zeros(3, 64, 64, device="cuda")
         copy.execute(stream, {"src": x, "dst": y})
+        gc.collect()  # freeing device memory would wait for the device
         torch.cuda._sleep(20 * SLEEP_CYCLES)
         copy.execute(stream, {"src": x, "dst": z})
         assert not side.query()
