@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from onedpy.backends.cpu.reference import ReferenceMatmul, ReferenceReorder
 from onedpy.errors import BackendError, InvalidArgument
 from onedpy.memory import dlpack, scratchpad
 from onedpy.memory.buffer import Buffer
@@ -85,10 +84,12 @@ class CpuDevice(Device):
         ctypes.c_uint32.from_address(address).value = word
 
     def implementations(self, kind: str) -> Sequence[type[Any]]:
-        return (ReferenceMatmul,) if kind == "matmul" else (ReferenceReorder,)
+        from onedpy.backends.cpu.implementations import IMPLEMENTATIONS  # slow to import
+
+        return IMPLEMENTATIONS[kind]
 
     def versions(self) -> dict[str, str]:
-        return {name: metadata.version(name) for name in ("numpy", "ml_dtypes", "numba")}
+        return {name: metadata.version(name) for name in ("numpy", "ml_dtypes", "llvmlite")}
 
 
 open_device = CpuDevice

@@ -42,7 +42,7 @@ class NumpyMath:
         return values.reshape(x.shape)
 
     def logistic(self, x: Array) -> Array:
-        return 1 / (1 + np.exp(-x))
+        return np.asarray(1 / (1 + np.exp(-x)))
 
     def compare(self, a: Array, operator: str, b: Array) -> Any:
         return _COMPARE[operator](a, b)

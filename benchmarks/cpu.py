@@ -1,0 +1,151 @@
+"""The CPU engine beside oneDNN: same data, same threads, same instruction set, timed in turns.
+
+    micromamba create -p /tmp/onednn -c conda-forge onednn
+    LD_LIBRARY_PATH=/tmp/onednn/lib python benchmarks/cpu.py --isa avx2
+
+Matmuls have scales, a bias and GELU on both sides. oneDNN gets the fastest of its weight layouts.
+"""
+
+import argparse
+import os
+import statistics
+import time
+
+import numpy as np
+from cpu_onednn import OneDnn
+
+import onedpy as od
+from onedpy.backends.cpu.threads import get_num_threads, set_num_threads
+
+ONEDNN_ISA = {"avx2": "AVX2", "avx512_vnni": "AVX512_CORE_VNNI"}
+ROUND_SECONDS = 0.08
+SETTLE_SECONDS = 0.02  # for the other library's threads to stop spinning
+GROUP = 128
+
+# name: (src, weights, M, N = K, the target on AVX2)
+MATMULS = {
+    "f32 1024³": ("f32", "f32", 1024, 1024, 0.9),
+    "int8 1024³": ("u8", "s8", 1024, 1024, 0.75),
+    "int8 4096², M = 1": ("u8", "s8", 1, 4096, 1.5),
+    "int8 4096², M = 16": ("u8", "s8", 16, 4096, 1.0),
+    "f32 × s4 4096², M = 1": ("f32", "s4", 1, 4096, 3.0),
+    "f32 × s4 4096², M = 16": ("f32", "s4", 16, 4096, 1.5),
+    "f32 × u4 with zero points 4096², M = 1": ("f32", "u4", 1, 4096, 3.0),
+    "f32 × u4 with zero points 4096², M = 16": ("f32", "u4", 16, 4096, 1.5),
+}
+# name: (src, dst, the target on AVX2)
+REORDERS = {
+    "f32 ab → Ab32a 4096²": (("f32", "ab"), ("f32", "Ab32a"), 1.0),
+    "f32 Ab32a → ab 4096²": (("f32", "Ab32a"), ("f32", "ab"), 1.0),
+    "s8 ab → Ab32a 4096²": (("s8", "ab"), ("s8", "Ab32a"), 1.0),
+    "s8 Ab32a → ab 4096²": (("s8", "Ab32a"), ("s8", "ab"), 1.0),
+    "f32 → s8 4096²": (("f32", "ab"), ("s8", "ab"), 1.0),
+}
+
+engine, rng = od.Engine("cpu"), np.random.default_rng(0)
+stream = od.Stream(engine)
+
+
+def random(desc, scale=1.0):
+    """Integers stay within ±63, where oneDNN's AVX2 sums are exact and results can be compared."""
+    dtype = desc.dtype
+    if dtype.is_integer:
+        values = rng.integers(max(dtype.min, -63), min(dtype.max, 63), desc.dims, np.int8, True)
+    else:
+        values = rng.uniform(-scale, scale, desc.dims).astype(np.float32)
+    return od.Memory(desc, engine).write(values)
+
+
+def executor(pd, args):
+    primitive = pd.create()
+    return lambda: primitive.execute(stream, args)
+
+
+def matmul(peer, isa, src, weights, m, size):
+    """Returns dst, onedpy's function, and oneDNN's by name."""
+    scales, zero_points = {"weights": od.Scales(axes=(1,))}, {}
+    if src == "u8":
+        scales["src"] = od.Scales()
+    if weights in ("s4", "u4"):
+        scales["weights"] = od.Scales(axes=(0, 1), groups=(GROUP, 1))
+    if weights == "u4":
+        zero_points["weights"] = od.ZeroPoints(axes=(0, 1), groups=(GROUP, 1), dtype="u8")
+    attr = od.Attr(scales, zero_points, [od.Eltwise("gelu_tanh")])
+    descs = [((m, size), src), ((size, size), weights, "any"), ((m, size), "f32")]
+    bias = od.MemoryDesc((1, size), "f32")
+    pd = od.matmul_pd(engine, *(od.MemoryDesc(*d) for d in descs), attr, bias_md=bias, impl=isa)
+
+    args = {name: random(pd.desc(name), 0.01 if "scales" in name else 1) for name in pd.args}
+    plain = od.Memory(od.MemoryDesc((size, size), "f32"), engine).write(args["weights"].numpy())
+    theirs = {}
+    for layout in ("any", "ba", "ab"):
+        name, run = peer.matmul(args, attr, plain, layout)
+        theirs[f"{name}, {layout}"] = run
+    return args["dst"], executor(pd, args), theirs
+
+
+def reorder(peer, isa, src, dst):
+    attr = od.Attr({"dst": od.Scales()} if src[0] != dst[0] else None)
+    pd = od.reorder_pd(
+        engine, *(od.MemoryDesc((4096, 4096), *d) for d in (src, dst)), attr, impl=isa
+    )
+    args = {name: random(pd.desc(name), 50) for name in pd.args}
+    if "dst_scales" in args:
+        args["dst_scales"].write(np.full((1, 1), 0.5))
+    return args["dst"], executor(pd, args), dict([peer.reorder(args, attr)])
+
+
+def check_agreement(dst, ours, theirs):
+    ours()
+    expected = dst.numpy().astype(np.float32)
+    for run in theirs.values():
+        dst.write_bytes(np.zeros(dst.desc.size, np.uint8))
+        run()
+        assert np.abs(dst.numpy() - expected).max() <= 1e-4 * np.abs(expected).max()
+
+
+def one_round(run, clock):
+    time.sleep(SETTLE_SECONDS)
+    run()
+    times, deadline = [], time.perf_counter() + ROUND_SECONDS
+    while len(times) < 3 or time.perf_counter() < deadline:
+        start = clock()
+        run()
+        times.append(clock() - start)
+    return statistics.median(times)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--isa", choices=ONEDNN_ISA, default="avx2")
+    parser.add_argument("--threads", type=int, default=get_num_threads())
+    parser.add_argument("--rounds", type=int, default=7, help="each side's best round counts")
+    parser.add_argument("--match", default="", help="only the cases whose name contains this")
+    options = parser.parse_args()
+    os.environ.update(
+        ONEDNN_MAX_CPU_ISA=ONEDNN_ISA[options.isa], OMP_NUM_THREADS=str(options.threads)
+    )
+    set_num_threads(options.threads)
+    peer = OneDnn()
+    # One thread's own time stays meaningful on a busy machine.
+    clock = time.thread_time if options.threads == 1 else time.perf_counter
+
+    print(f"{options.isa}, {options.threads} threads, oneDNN {peer.version}\n")
+    print(
+        "| Case | onedpy, ms | oneDNN, ms | Speed | AVX2 target | oneDNN ran |\n" + "|---" * 6 + "|"
+    )
+    for make, cases in ((matmul, MATMULS), (reorder, REORDERS)):
+        for name, (*problem, target) in cases.items():
+            if options.match not in name:
+                continue
+            dst, ours, theirs = make(peer, options.isa, *problem)
+            check_agreement(dst, ours, theirs)
+            runs = [ours, *theirs.values()]
+            rounds = [[one_round(run, clock) for run in runs] for _ in range(options.rounds)]
+            own, *others = np.min(rounds, axis=0) * 1e3
+            best, winner = min(zip(others, theirs, strict=True))
+            print(f"| {name} | {own:.2f} | {best:.2f} | {best / own:.2f}× | {target}× | {winner} |")
+
+
+if __name__ == "__main__":
+    main()

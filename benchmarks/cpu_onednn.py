@@ -1,0 +1,101 @@
+"""The peer of benchmarks/cpu.py: an OpenMP build of oneDNN, through its C API."""
+
+import ctypes
+from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+
+import onedpy as od
+
+DATA_TYPES = {"f16": 1, "bf16": 2, "f32": 3, "s32": 4, "s8": 5, "u8": 6, "s4": 11, "u4": 12}
+TENSORS = {"src": 1, "dst": 17, "weights": 33, "bias": 41}
+PARAMETERS = {"": 0, "scales": 4096, "zero_points": 8192}
+GELU_TANH, QUERY_IMPL, QUERY_WEIGHTS, TAG_ANY = 0x2B, 8, 131, 1
+Dims = c_int64 * 12
+
+
+class Refused(Exception):
+    """oneDNN returned a status other than success."""
+
+
+class ExecArg(ctypes.Structure):
+    _fields_ = (("arg", c_int), ("memory", c_void_p))
+
+
+class OneDnn:
+    """Works on onedpy's `Memory`, so that both libraries get pages of the same kind."""
+
+    def __init__(self):
+        self.library = ctypes.CDLL("libdnnl.so.3")
+        self.library.dnnl_memory_desc_get_size.restype = c_size_t
+        self.library.dnnl_primitive_desc_query_md.restype = c_void_p
+        self.library.dnnl_version.restype = ctypes.POINTER(c_int * 3)
+        self.version = ".".join(map(str, self.library.dnnl_version()[0]))
+        self.engine = self.new("engine_create", 1, c_size_t(0))
+        self.stream = self.new("stream_create", self.engine, 1)
+
+    def call(self, name, *arguments):
+        if status := getattr(self.library, f"dnnl_{name}")(*arguments):
+            raise Refused(f"dnnl_{name} returned status {status}")
+
+    def new(self, name, *arguments):
+        handle = c_void_p()
+        self.call(name, byref(handle), *arguments)
+        return handle
+
+    def desc(self, desc, tag=None):
+        head = desc.rank, Dims(*desc.dims), DATA_TYPES[desc.dtype]
+        if tag == "any":
+            return self.new("memory_desc_create_with_tag", *head, TAG_ANY)
+        return self.new(
+            "memory_desc_create_with_string_tag", *head, (tag or str(desc.tag)).encode()
+        )
+
+    def attr(self, attr):
+        handle, post_ops = self.new("primitive_attr_create"), self.new("post_ops_create")
+        for kind in ("scales", "zero_points"):
+            for tensor, given in getattr(attr, kind).items():
+                groups = given.groups or ()
+                shape = given.mask, len(groups), Dims(*groups), DATA_TYPES[given.dtype]
+                self.call(f"primitive_attr_set_{kind}", handle, TENSORS[tensor], *shape)
+        for op in attr.post_ops:
+            assert op.alg == "gelu_tanh"
+            self.call("post_ops_append_eltwise", post_ops, GELU_TANH, c_float(0), c_float(0))
+        self.call("primitive_attr_set_post_ops", handle, post_ops)
+        return handle
+
+    def bind(self, pd, descs, args):
+        """The implementation's name, and a function that runs it."""
+        primitive, name, pairs = self.new("primitive_create", pd), c_char_p(), []
+        self.call("primitive_desc_query", pd, QUERY_IMPL, 0, byref(name))
+        for key, memory in args.items():
+            tensor, _, kind = key.partition("_")
+            address = c_void_p(memory.buffer.address)
+            handle = self.new("memory_create", descs[key], self.engine, address)
+            pairs.append(ExecArg(TENSORS[tensor] | PARAMETERS[kind], handle))
+        table = (ExecArg * len(pairs))(*pairs)
+
+        def run():
+            self.call("primitive_execute", primitive, self.stream, len(args), table)
+
+        return name.value.decode(), run
+
+    def reorder(self, args, attr, dst_desc=None):
+        descs = {key: self.desc(memory.desc) for key, memory in args.items()}
+        descs["dst"] = dst_desc or descs["dst"]
+        ends = descs["src"], self.engine, descs["dst"], self.engine
+        return self.bind(
+            self.new("reorder_primitive_desc_create", *ends, self.attr(attr)), descs, args
+        )
+
+    def matmul(self, args, attr, plain, layout):
+        """With weights that oneDNN itself has put into `layout`, from their `plain` f32 values."""
+        descs = {key: self.desc(args[key].desc) for key in args if key != "weights"}
+        weights, attributes = args["weights"], self.attr(attr)
+        if weights.desc.dtype.is_integer and not args["src"].desc.dtype.is_integer:
+            self.call("primitive_attr_set_fpmath_mode_v2", attributes, 0, 1)  # apply_to_int
+        operands = descs["src"], self.desc(weights.desc, layout), descs["bias"], descs["dst"]
+        pd = self.new("matmul_primitive_desc_create", self.engine, *operands, attributes)
+        descs["weights"] = c_void_p(self.library.dnnl_primitive_desc_query_md(pd, QUERY_WEIGHTS, 0))
+        size = self.library.dnnl_memory_desc_get_size(descs["weights"])
+        packed = od.Memory(od.MemoryDesc([size], "u8"), weights.engine)
+        self.reorder({"src": plain, "dst": packed}, od.Attr(), descs["weights"])[1]()
+        return self.bind(pd, descs, args | {"weights": packed})

@@ -1,0 +1,1 @@
+"""Writing vector code as LLVM IR, compiling it, and running it on threads."""

@@ -1,0 +1,1 @@
+"""The CPU's kernels. Each is a Python function that emits one native routine."""

@@ -1,0 +1,120 @@
+"""A matmul's task: one block of rows times one panel of weights, from src to dst.
+
+A thread packs its rows once, over all of K, and keeps them while it moves from panel to panel.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onedpy.backends.cpu.jit.code import CACHE_LINE, I32, I64, POINTER, TASK_PARAMETERS, Code, Value
+from onedpy.backends.cpu.kernels.multiply import PANEL, WORD
+from onedpy.backends.cpu.kernels.rows import row_index
+from onedpy.backends.cpu.kernels.tensor import LANES, Tensor
+from onedpy.backends.cpu.kernels.weights import STREAM_ROWS, Decoder
+
+# A thread's scratch memory. "where" holds the first row and the count of those that are packed.
+BUFFERS = ("where", "src", "row_sums", "gathered", "parameters", "expanded", "sums", "totals")
+
+
+@dataclass(frozen=True)
+class Task:
+    decoder: Decoder
+    packed: Tensor | None  # the weights, unless they must be gathered
+    offsets: Tensor | None
+    has_row_of_ones: bool
+    folds: bool
+
+
+def emit_task(task: Task) -> Code:
+    decoder = task.decoder
+    code = Code(decoder.arithmetic.isa, TASK_PARAMETERS)
+    number, seat, previous = code.arguments
+    field, call = code.field, code.call_routine
+    own = field("scratch", POINTER).at(seat * field("seat_bytes"))
+    own = own.at(-own.number % CACHE_LINE)
+    where, src, row_sums, gathered, parameters, expanded, sums, totals = (
+        own.at(field(f"{name}_at")) for name in BUFFERS
+    )
+
+    block, panel = number // field("panels"), number % field("panels")
+    with code.when((previous < 0) | (previous // field("panels") != block)):
+        found = _expert_rows(code, task.offsets, block) if task.offsets else _rows(code, block)
+        where.store(found[0])
+        where.at(8).store(found[1])
+        with code.when(found[1] > 0):
+            call("pack", *found, src, row_sums)
+    row, rows = where.load(I64), where.at(8).load(I64)
+    column = panel * PANEL
+    columns = code.min(field("N") - column, PANEL)
+    height = rows + int(task.has_row_of_ones)
+
+    depth = decoder.arithmetic.depth
+    block_length = decoder.arithmetic.block_steps * depth
+    k_bytes = PANEL * decoder.dtype.bits // 8  # of packed weights, for each element of K
+    padded, segment = (field("K") + (LANES - 1)) & -LANES, field("segment")
+
+    def multiply(k: Value, length: Value, a: Value, packed: Value) -> None:
+        steps, fresh = length // depth, (k % segment == 0).to(I64, signed=False)
+
+        def in_tiles() -> None:
+            if not decoder.is_identity:
+                call("expand", packed, parameters, expanded, columns, steps)
+            weights = packed if decoder.is_identity else expanded
+            ahead = packed.at(block_length * k_bytes) if task.packed else packed
+            call(
+                "multiply", a, weights, sums, height, columns, steps, fresh, ahead, length * k_bytes
+            )
+
+        code.branch(
+            height > STREAM_ROWS,
+            in_tiles,
+            lambda: call("stream", a, packed, parameters, sums, height, columns, steps, fresh),
+        )
+
+    with code.when(rows > 0):
+        if task.packed:
+            index = [*row_index(code, row, len(task.packed.dims))[:-1], code.index(0), column]
+            first = task.packed.address(code, task.packed.offset(code, index))
+        for start in code.loop(0, padded, block_length):
+            length = code.min(padded - start, block_length)
+            if not task.packed:
+                call("gather", row, start, length, column, columns, gathered)
+            if decoder.has_parameters:
+                call("stage", row, start, length, column, columns, parameters)
+            packed = first.at(start * k_bytes) if task.packed else gathered
+            a = src.at(start * field("row_capacity") * (WORD // depth))
+            for skip in code.loop(0, length, segment):
+                k, piece = start + skip, code.min(length - skip, segment)
+                multiply(k, piece, a.at(skip * (WORD // depth)), packed.at(skip * k_bytes))
+                if task.folds:
+                    ordinal, end = k // segment, code.min(k + piece, field("K"))
+                    begin = ordinal * segment
+                    with code.when((end == begin + segment) | (end == field("K"))):
+                        own_sums = row_sums.at(ordinal * field("row_capacity") * WORD)
+                        place = row, rows, column, columns, begin, end - begin
+                        call("fold", *place, sums, own_sums, totals)
+        call("finish", row, rows, column, columns, totals if task.folds else sums)
+    return code
+
+
+def _rows(code: Code, block: Value) -> tuple[Value, Value]:
+    """A block's first row and row count. A run is the rows that share one matrix of weights."""
+    size, run, per_run = (code.field(name) for name in ("block_rows", "run_rows", "run_blocks"))
+    start = block % per_run * size
+    return block // per_run * run + start, code.min(run - start, size)
+
+
+def _expert_rows(code: Code, offsets: Tensor, block: Value) -> tuple[Value, Value]:
+    """The same for experts, whose blocks are numbered in turn. Those left over have no rows."""
+    size, total = code.field("block_rows"), code.field("run_rows")
+    carry = [code.index(0), block, code.index(0), code.index(0)]
+    for expert in code.loop(0, code.field("extent0"), carry=carry):
+        begin, to_skip, row, rows = carry
+        end = code.clamp(offsets.load_one(code, [expert], I32).to(I64), begin, total)
+        start = begin + to_skip * size
+        is_here = (to_skip >= 0) & (start < end)
+        row = code.where(is_here, expert * total + start, row)
+        rows = code.where(is_here, code.min(end - start, size), rows)
+        carry[:] = end, to_skip - (end - begin + size - 1) // size, row, rows
+    return carry[2], carry[3]

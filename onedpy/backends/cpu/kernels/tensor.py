@@ -1,0 +1,330 @@
+"""Reading and writing a tensor of any layout and type, a vector at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from onedpy.backends.cpu.jit.code import (
+    CACHE_LINE,
+    F32,
+    I8,
+    I16,
+    POINTER,
+    Code,
+    Index,
+    Type,
+    Value,
+    vector,
+)
+from onedpy.backends.cpu.kernels import formats
+from onedpy.backends.cpu.kernels.vector_math import VectorMath
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dtypes import DataType
+from onedpy.memory.layout import Axis, Factor, ceil_div
+from onedpy.primitives import epilogue
+from onedpy.primitives.epilogue import Stage
+from onedpy.primitives.operand import Operand
+
+LANES = 16  # of every elementwise kernel; LLVM splits a vector over narrower registers
+
+
+class Access(Enum):
+    """How the lanes of a vector lie, when its first index is a multiple of LANES."""
+
+    UNIFORM = auto()
+    CONTIGUOUS = auto()
+    SCATTERED = auto()
+
+
+class Dim(NamedTuple):
+    group: int
+    blocks: tuple[Factor, ...]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """What code needs to know of an operand. Its sizes and outer strides stay in the frame."""
+
+    name: str  # of its address
+    label: str  # of its strides
+    dtype: DataType
+    dims: tuple[Dim, ...]
+    along: int  # the axis of its vectors
+    access: Access
+
+    def offset(
+        self, code: Code, index: Sequence[Index], axes: Iterable[int] | None = None
+    ) -> Value:
+        """In elements, of an index into the tensor that this one broadcasts against."""
+        total = code.index(0)
+        for d in range(len(self.dims)) if axes is None else axes:
+            group, blocks = self.dims[d]
+            stride: Any = 1 if self._is_dense(d) else code.field(f"{self.label}.stride{d}")
+            total = total + Axis(stride, blocks).offset(code.index(index[d]) // group)
+        return total
+
+    def _is_dense(self, axis: int) -> bool:
+        return (axis, self.access, self.dims[axis].blocks) == (self.along, Access.CONTIGUOUS, ())
+
+    def address(self, code: Code, offset: Value) -> Value:
+        bits = self.dtype.bits
+        return code.field(self.name, POINTER).at(offset >> 1 if bits == 4 else offset * (bits // 8))
+
+    def prefetch(self, code: Code, index: Sequence[Index], level: int = 2) -> None:
+        self.address(code, self.offset(code, index)).prefetch(level)
+
+    def prefetch_lines(self, code: Code, index: Sequence[Index], across: int) -> None:
+        """Prefetch the starts of a square's vectors."""
+        start, pitch = self.address(code, self.offset(code, index)), self.pitch(code, across)
+        for line in range(LANES):
+            start.at(line * pitch).prefetch(2)
+
+    def pitch(self, code: Code, axis: int) -> Value:
+        """Bytes between the first two elements along an axis."""
+        return self.offset(code, [1] * len(self.dims), [axis]) * self.dtype.bits // 8
+
+    def is_square_regular(self, across: int) -> bool:
+        """Whether LANES vectors in a row along `across` are whole bytes, one pitch apart."""
+        is_even = all(size % LANES == 0 for size, _ in self.dims[across].blocks[:1])
+        return is_even and self.access is Access.CONTIGUOUS and self.dtype.bits > 4
+
+    def load(self, code: Code, index: Sequence[Index], count: Index, element: Type = F32) -> Value:
+        """The numbers at `index` and after it. Lanes from `count` on hold nothing of use."""
+        if self.access is Access.UNIFORM:
+            return self.load_one(code, index, element).splat(LANES)
+        return formats.decode(self.load_bits(code, index, count), self.dtype, element)
+
+    def load_one(self, code: Code, index: Sequence[Index], element: Type = F32) -> Value:
+        return formats.decode(self._read(code, self.offset(code, index)), self.dtype, element)
+
+    def load_bits(self, code: Code, index: Sequence[Index], count: Index) -> Value:
+        """The stored bits. Lanes from `count` on are not read, and hold zeros."""
+        lane = formats.storage(self.dtype)
+        kind, offset = vector(lane, LANES), self.offset(code, index)
+
+        def whole() -> Value:
+            if self.dtype.bits > 4:
+                return self.address(code, offset).load(kind)
+            pairs = self.address(code, offset).load(vector(I8, LANES // 2)).to(I16, signed=False)
+            return ((pairs | pairs << 4) & 0x0F0F).view(I8)
+
+        def by_lane() -> Value:
+            buffer = code.stack(LANES * lane.width // 8)
+            buffer.store(code.constant(0, lane, LANES))
+            for i, place in self._lanes(code, index, count):
+                buffer.at(i * (lane.width // 8)).store(self._read(code, place))
+            return buffer.load(kind)
+
+        if self.access is not Access.CONTIGUOUS:
+            return by_lane()
+        return code.branch(self._is_whole(offset, count), whole, by_lane)
+
+    def store_bits(
+        self,
+        code: Code,
+        index: Sequence[Index],
+        count: Index,
+        raw: Value,
+        is_cold: Value | None = None,
+    ) -> None:
+        """Write the first `count` lanes, and no other byte. Cold lines go past the caches."""
+        offset = self.offset(code, index)
+
+        def whole() -> None:
+            pairs = raw.view(I16)
+            stored = raw if self.dtype.bits > 4 else (pairs | pairs.shift_in_zeros(4)).to(I8)
+            address = self.address(code, offset)
+            if is_cold is None or raw.bits * LANES < 8 * CACHE_LINE:
+                address.store(stored)
+            else:
+                is_line = is_cold & (address.number % CACHE_LINE == 0)
+                code.branch(is_line, lambda: address.stream(raw), lambda: address.store(raw))
+
+        def by_lane() -> None:
+            buffer = code.stack(LANES * raw.bits // 8)
+            buffer.store(raw)
+            for i, place in self._lanes(code, index, count):
+                self._write(code, place, buffer.at(i * (raw.bits // 8)).load(raw.element))
+
+        if self.access is Access.CONTIGUOUS:
+            code.branch(self._is_whole(offset, count), whole, by_lane)
+        else:
+            by_lane()
+
+    def transpose_square(
+        self,
+        index: Sequence[Index],
+        across: int,
+        lines: Index,
+        count: Index,
+        out: Value,
+        pitch: Index,
+    ) -> None:
+        """Store the bits of `lines` vectors, one after another along `across`, as columns."""
+        code, lane = out.code, formats.storage(self.dtype)
+        line_bytes = LANES * lane.width // 8
+        square = code.stack(LANES * line_bytes)
+
+        def staged() -> Value:
+            for line in code.loop(0, code.min(lines, LANES)):
+                bits = self.load_bits(code, moved(index, across, line), count)
+                square.at(line * line_bytes).store(bits)
+            return square
+
+        if self.is_square_regular(across):
+            is_whole = code.min(lines, count) >= LANES
+            start = code.branch(
+                is_whole, lambda: self.address(code, self.offset(code, index)), staged
+            )
+            step = self.pitch(code, across)
+            _transpose(start, code.where(is_whole, step, line_bytes), out, pitch, lane)
+        else:
+            _transpose(staged(), line_bytes, out, pitch, lane)
+
+    def _is_whole(self, offset: Value, count: Index) -> Value:
+        is_full = offset.code.index(count) >= LANES
+        return is_full & (offset & 1 == 0) if self.dtype.bits == 4 else is_full
+
+    def _lanes(
+        self, code: Code, index: Sequence[Index], count: Index
+    ) -> Iterable[tuple[Value, Value]]:
+        base = self.offset(code, index, (d for d in range(len(self.dims)) if d != self.along))
+        for i in code.loop(0, code.min(count, LANES)):
+            yield i, base + self.offset(code, moved(index, self.along, i), [self.along])
+
+    def _read(self, code: Code, offset: Value) -> Value:
+        raw = self.address(code, offset).load(formats.storage(self.dtype))
+        return raw >> ((offset & 1) * 4).to(I8) & 0xF if self.dtype.bits == 4 else raw
+
+    def _write(self, code: Code, offset: Value, raw: Value) -> None:
+        address = self.address(code, offset)
+        if self.dtype.bits == 4:
+            shift = ((offset & 1) * 4).to(I8)
+            raw = address.load(I8) & ~(code.constant(0xF, I8) << shift) | raw << shift
+        address.store(raw)
+
+
+class Fields(dict[str, int]):
+    """The numbers that a step's routines read from their frames, by name."""
+
+    def tensor(self, operand: Operand, along: int = -1, label: str = "") -> Tensor:
+        """Split an operand into its structure, which is returned, and its strides."""
+        label, along, dims = label or operand.name, along % operand.desc.rank, []
+        for d, axis in enumerate(operand.desc.axes):
+            self[f"{label}.stride{d}"] = axis.stride if operand.varies(d) else 0
+            dims.append(Dim(operand.group(d), axis.blocks) if operand.varies(d) else Dim(1, ()))
+        return Tensor(
+            operand.name, label, operand.dtype, tuple(dims), along, _access(operand, along)
+        )
+
+    def optional(self, operand: Operand | None, along: int = -1) -> Tensor | None:
+        return self.tensor(operand, along) if operand else None
+
+    def stages(self, stages: Iterable[Stage], along: int = -1) -> tuple[Stage, ...]:
+        """The stages with a `Tensor` in place of each operand, so that no size is left in them."""
+
+        def shapeless(stage: Any) -> Any:
+            operands = {name: v for name, v in vars(stage).items() if isinstance(v, Operand)}
+            return dataclasses.replace(
+                stage, **{name: self.tensor(operand, along) for name, operand in operands.items()}
+            )
+
+        return tuple(map(shapeless, stages))
+
+
+def _access(operand: Operand, along: int) -> Access:
+    axis, group = operand.desc.axes[along], operand.group(along)
+    if not operand.varies(along) or group % LANES == 0:
+        return Access.UNIFORM
+    size, stride = axis.blocks[0] if axis.blocks else (LANES, axis.stride)
+    return Access.CONTIGUOUS if (group, stride, size % LANES) == (1, 1, 0) else Access.SCATTERED
+
+
+def as_words(operand: Operand, axis: int) -> Operand | None:
+    """The operand as 32-bit words, if each holds neighbours along `axis` and nothing else."""
+    desc, count = operand.desc, 32 // operand.dtype.bits
+    own = desc.axes[axis]
+    first = own.blocks[0] if own.blocks else Factor(count, own.stride)
+    if count == 1:
+        return Operand(operand.name, desc.with_dtype(DataType.s32))
+    if first.stride != 1 or first.size % count:
+        return None
+    axes = list(desc.axes)
+    if own.blocks:
+        rest = (Factor(first.size // count, count),) * (first.size > count)
+        axes[axis] = Axis(own.stride, rest + own.blocks[1:])
+    else:
+        axes[axis] = Axis(count)
+    if any(stride % count for a in axes for stride in (a.stride, *(f.stride for f in a.blocks))):
+        return None
+    axes = [
+        Axis(a.stride // count, tuple(Factor(size, stride // count) for size, stride in a.blocks))
+        for a in axes
+    ]
+    dims = list(desc.dims)
+    dims[axis] = ceil_div(dims[axis], count)
+    return Operand(operand.name, MemoryDesc.from_axes(dims, DataType.s32, axes))
+
+
+def moved(index: Sequence[Index], axis: int, distance: Index) -> list[Index]:
+    result = list(index)
+    result[axis] = result[axis] + distance
+    return result
+
+
+def unravel(flat: Value, extents: Sequence[Index]) -> list[Value]:
+    """A row-major index's coordinates. The first extent is not needed."""
+    coordinates = []
+    for extent in reversed(extents[1:]):
+        coordinates.append(flat % extent)
+        flat = flat // extent
+    return [flat, *reversed(coordinates)]
+
+
+def lanes_below(code: Code, count: Value) -> Value:
+    """A mask of the first `count` lanes."""
+    lanes = code.constants(range(LANES), formats.storage(DataType.s32))
+    return lanes < code.clamp(count, 0, LANES).to(lanes.element)
+
+
+def apply(stages: Iterable[Stage], x: Value, index: Sequence[Index], count: Index) -> Value:
+    """Pass a vector through stages that came from `Fields.stages`."""
+
+    def load(tensor: Any) -> Value:
+        result: Value = tensor.load(x.code, index, count, x.element)
+        return result
+
+    result: Value = epilogue.apply(stages, VectorMath(x.code), x, load)
+    return result
+
+
+def _transpose(src: Value, src_pitch: Index, dst: Value, dst_pitch: Index, element: Type) -> None:
+    """Transpose LANES × LANES elements between two buffers, in squares of one register a row."""
+    code, width = src.code, element.width // 8
+    size = min(LANES, code.isa.lanes * 4 // width)
+    for i in code.loop(0, LANES, size):
+        for j in code.loop(0, LANES, size):
+            start, end = src.at(i * src_pitch + j * width), dst.at(j * dst_pitch + i * width)
+            rows = [start.at(r * src_pitch).load(vector(element, size)) for r in range(size)]
+            for r, row in enumerate(_transposed(rows)):
+                end.at(r * dst_pitch).store(row)
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    """Interleave within each 128 bits, then move those whole: one instruction a row and round."""
+    size = len(rows)
+    inner = min(size, 128 // rows[0].bits)
+    for distance in (d for d in (8, 4, 2, 1) if d < size):
+        if distance < inner:
+            low = [i // inner * inner + i % inner // 2 + i % 2 * size for i in range(size)]
+        else:
+            low = [i + size - distance if i & distance else i for i in range(size)]
+        high = [lane + max(distance, inner // 2) for lane in low]
+        for i in (i for i in range(size) if not i & distance):
+            a, b = rows[i], rows[i + distance]
+            rows[i], rows[i + distance] = a.shuffle(low, b), a.shuffle(high, b)
+    return rows

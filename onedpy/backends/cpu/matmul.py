@@ -1,0 +1,248 @@
+"""The compiled matmul: which routines a problem needs, and how it is cut into tasks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onedpy.backends.cpu import reorder, threads
+from onedpy.backends.cpu.isa import Isa
+from onedpy.backends.cpu.jit.code import CACHE_LINE, F32, F64, I64
+from onedpy.backends.cpu.kernels import rows, weights
+from onedpy.backends.cpu.kernels.matmul import BUFFERS, Task, emit_task
+from onedpy.backends.cpu.kernels.multiply import (
+    PANEL,
+    PANEL_BYTES,
+    TILE_ROWS,
+    WORD,
+    Arithmetic,
+    emit_multiply,
+)
+from onedpy.backends.cpu.kernels.tensor import LANES, Access, Fields, as_words
+from onedpy.backends.cpu.steps import Compiled, Parallel, Recipe, seats_for
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dtypes import DataType
+from onedpy.memory.layout import LETTERS, ceil_div, round_up
+from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives import epilogue
+from onedpy.primitives import problem as problems
+from onedpy.primitives.operand import Operand, Quantized
+from onedpy.primitives.plan import Step, require
+from onedpy.primitives.problem import Matmul, Reorder
+
+MAX_BLOCK_ROWS = 144  # enough to repay the decoding of a block of weights
+PACKED_SRC_BYTES = 4 << 20  # of one thread, unless a single tile of rows needs more
+TASKS_PER_THREAD = 4
+PRODUCTS_PER_THREAD = 1 << 20  # fewer take less time than handing them to another thread
+MEMORY_BOUND_ROWS = 16  # fewer rows take about as long, since the weights must still be read
+LONGEST_SEGMENT = 1 << 15  # whose sum of 255 × 255 fits 32 bits
+
+
+def packed_layout(weights: Operand) -> MemoryDesc:
+    """Panels of words, with K padded to a whole vector of src."""
+    *batch, k, n = list(LETTERS[: weights.desc.rank])
+    per_word = 32 // weights.dtype.bits
+    blocks = f"{LANES // per_word}{k}{PANEL}{n}{per_word}{k}"
+    return MemoryDesc(weights.dims, weights.dtype, "".join(batch) + (n + k).upper() + blocks)
+
+
+class CompiledMatmul(Compiled[Matmul]):
+    def layout(self, operand: Operand) -> MemoryDesc:
+        return packed_layout(operand) if operand.name == "weights" else super().layout(operand)
+
+    def schedule(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
+        """Rows of src and dst must be contiguous, and tasks must own what they write. Where that
+        is not so, and for dynamic scales, which span panels, a reorder comes before or after."""
+        before: list[Step] = []
+        after: list[Step] = []
+        if not _has_plain_rows(src := problem.src.data):
+            copy = Operand.book(scratch, "src", MemoryDesc(src.dims, src.dtype))
+            before = reorder.steps(self.isa, Reorder(src=Quantized(src), dst=Quantized(copy)))
+            problem = replace(problem, src=replace(problem.src, data=copy))
+        dst = problem.dst
+        if problem.dynamic or dst.dtype.bits == 4 or not _has_plain_rows(dst.data):
+            is_exact = problem.arithmetic is problems.Arithmetic.INTEGER
+            desc = MemoryDesc(dst.desc.dims, DataType.s32 if is_exact else DataType.f32)
+            values = Quantized(Operand.book(scratch, "values", desc))
+            rest = Reorder(src=values, dst=dst, dynamic=problem.dynamic, offsets=problem.offsets)
+            after = reorder.steps(self.isa, rest)
+            problem = replace(problem, dst=values, dynamic=False)
+        return [*before, Builder(self.isa, problem).step(scratch), *after]
+
+
+def _has_plain_rows(operand: Operand) -> bool:
+    desc = operand.desc
+    if desc.strides is None or desc.padded_dims != desc.dims:
+        return False
+    return desc.strides[-1] == 1 or not operand.varies(-1)
+
+
+def _groups_along_k(tensor: Quantized, axis: int) -> list[int]:
+    parameters = filter(None, (tensor.scales, tensor.zero_points))
+    return [operand.group(axis) for operand in parameters if operand.varies(axis)]
+
+
+class Builder:
+    """Collects the routines of one matmul, and the numbers that they read."""
+
+    def __init__(self, isa: Isa, problem: Matmul) -> None:
+        self.isa, self.problem = isa, problem
+        self.fields = Fields(N=problem.n, K=problem.k)
+        self.fields |= {f"extent{d}": n for d, n in enumerate((*problem.batch, problem.m))}
+        self.callees: dict[str, Recipe] = {}
+        self.buffers = dict.fromkeys(BUFFERS, 0)
+        self.groups = _groups_along_k(problem.src, -1) + _groups_along_k(problem.weights, -2)
+
+        is_integer = all(tensor.dtype.is_integer for tensor in problem.inputs)
+        if is_integer and math.gcd(*self.groups) % LANES:
+            require(not problem.is_integer, f"zero points change within {LANES} elements of K")
+            is_integer = False
+        signed_src = is_integer and isa.dot_length == 4 and problem.src.dtype is not DataType.u8
+        self.arithmetic = Arithmetic(isa, is_integer, signed_src)
+        self.block_length = self.arithmetic.block_steps * self.arithmetic.depth
+
+    def step(self, scratch: Scratchpad) -> Step:
+        problem = self.problem
+        decoder = self._decode()
+        folding = self._fold(decoder)
+        has_row_of_ones = bool(folding and folding.src_zero_points)
+        dequantization = () if self.arithmetic.is_integer else epilogue.dequantization(problem.src)
+        packing = rows.Packing(
+            self.arithmetic,
+            self.fields.tensor(problem.src.data),
+            self.fields.stages(dequantization),
+            decoder.steps if self.arithmetic.is_integer else 1,
+            bool(folding and folding.has_row_sums),
+            has_row_of_ones,
+        )
+        self.callees["pack"] = rows.emit_pack, packing
+        self._finish(folding)
+        is_packed = problem.weights.desc == packed_layout(problem.weights.data)
+        if not is_packed:
+            self._gather()
+        task = Task(
+            decoder,
+            self.fields.tensor(problem.weights.data) if is_packed else None,
+            self.fields.optional(problem.offsets),
+            has_row_of_ones,
+            folding is not None,
+        )
+        tasks, seats = self._divide(packing, folding is not None)
+        memory = scratch.book("threads", seats * self._lay_out_buffers())
+        return Parallel((emit_task, task), tasks, seats, self.fields, self.callees, memory)
+
+    def _decode(self) -> weights.Decoder:
+        stored = self.problem.weights
+        decoder = weights.Decoder(self.arithmetic, stored.dtype)
+        if not self.arithmetic.is_integer and not stored.is_bare:
+            decoder = replace(
+                decoder, has_zero_points=bool(stored.zero_points), has_scales=bool(stored.scales)
+            )
+            span = self.fields["span"] = math.gcd(self.block_length, *_groups_along_k(stored, -2))
+            require(span % decoder.steps == 0, "the weights' parameters change within 32 bits")
+            zero_points, scales = map(self.fields.optional, (stored.zero_points, stored.scales))
+            self.callees["stage"] = weights.emit_stage, self.isa, zero_points, scales
+            self.buffers["parameters"] = self.block_length // span * weights.PARAMETER_BYTES
+        self.callees["multiply"] = emit_multiply, self.arithmetic
+        self.callees["stream"] = weights.emit_stream, decoder
+        if not decoder.is_identity:
+            self.callees["expand"] = weights.emit_expand, decoder
+            self.buffers["expanded"] = self.arithmetic.block_steps * PANEL_BYTES
+        return decoder
+
+    def _gather(self) -> None:
+        data, words = self.problem.weights.data, None
+        if whole := as_words(data, -2):
+            views = (self.fields.tensor(whole, along, "words") for along in (-1, -2))
+            words = next((view for view in views if view.access is Access.CONTIGUOUS), None)
+        self.callees["gather"] = weights.emit_gather, self.isa, self.fields.tensor(data), words
+        self.buffers["gathered"] = data.dtype.nbytes(self.block_length * PANEL)
+
+    def _fold(self, decoder: weights.Decoder) -> rows.Folding | None:
+        problem = self.problem
+        if not self.arithmetic.is_integer:
+            self.fields["segment"] = round_up(problem.k, self.block_length)
+            return None
+        self.fields["segment"] = (
+            math.gcd(self.block_length, *self.groups) if self.groups else LONGEST_SEGMENT
+        )
+        zero_points = [tensor.zero_points.dtype for tensor in problem.inputs if tensor.zero_points]
+        if problem.is_integer:
+            is_wide = bool(zero_points) or problem.k > LONGEST_SEGMENT
+        else:
+            is_wide = DataType.s32 in zero_points
+        if problem.is_integer and not is_wide and not decoder.shift:
+            return None
+        parameters = (o for tensor in problem.inputs for o in (tensor.zero_points, tensor.scales))
+        a, b, c, d = map(self.fields.optional, parameters)
+        folding = rows.Folding(self.isa, problem.dst.desc.rank, a, b, c, d, decoder.shift, is_wide)
+        self.callees["fold"] = rows.emit_fold, folding
+        return folding
+
+    def _finish(self, folding: rows.Folding | None) -> None:
+        source = element = folding.total if folding else self.arithmetic.element
+        if self.problem.arithmetic is not problems.Arithmetic.INTEGER:
+            element = F32
+        elif self.problem.dst.zero_points and source != F64:
+            element = I64
+        finishing = rows.Finishing(
+            self.isa,
+            source,
+            rows.TOTALS_PITCH if folding else PANEL_BYTES,
+            element,
+            self.fields.stages(self.problem.epilogue),
+            self.fields.tensor(self.problem.dst.data),
+        )
+        self.callees["finish"] = rows.emit_finish, finishing
+
+    def _divide(self, packing: rows.Packing, folds: bool) -> tuple[int, int]:
+        """Choose the blocks of rows, and size their buffers. Returns the tasks and the seats."""
+        problem, extra = self.problem, int(packing.has_row_of_ones)
+        all_rows = run_rows = problem.m
+        if not problem.offsets:
+            all_rows *= math.prod(problem.batch)
+            for axis in reversed(range(len(problem.batch))):
+                if any(operand.varies(axis) for operand in problem.weights.operands):
+                    break
+                run_rows *= problem.batch[axis]
+        products = max(all_rows, MEMORY_BOUND_ROWS) * round_up(problem.n, PANEL) * problem.k
+        seats = seats_for(products, PRODUCTS_PER_THREAD)
+
+        row_bytes = round_up(problem.k, self.block_length) * WORD // self.arithmetic.depth
+        fitting = max(PACKED_SRC_BYTES // row_bytes // TILE_ROWS, 1) * TILE_ROWS
+        most = min(fitting, MAX_BLOCK_ROWS)
+        runs, panels = all_rows // run_rows, ceil_div(problem.n, PANEL)
+        wanted = TASKS_PER_THREAD * min(seats, threads.get_num_threads())
+        blocks = max(ceil_div(run_rows, most - extra), ceil_div(wanted, runs * panels))
+        block_rows = min(round_up(ceil_div(run_rows, blocks) + extra, TILE_ROWS) - extra, run_rows)
+        run_blocks = blocks = ceil_div(run_rows, block_rows)
+        if problem.offsets:  # each expert with rows may add a partial block
+            blocks += min(problem.batch[0], run_rows)
+        self.fields.update(
+            panels=panels,
+            block_rows=block_rows,
+            run_rows=run_rows,
+            run_blocks=run_blocks,
+            row_capacity=block_rows + extra,
+        )
+
+        booked = min(all_rows + extra, most)  # unlike the block, it never shrinks as M grows
+        segments = ceil_div(problem.k, self.fields["segment"]) if packing.has_row_sums else 0
+        self.buffers.update(
+            where=16,
+            src=booked * row_bytes,
+            row_sums=booked * segments * WORD,
+            sums=booked * PANEL_BYTES,
+            totals=booked * rows.TOTALS_PITCH * folds,
+        )
+        return runs * blocks * panels, seats
+
+    def _lay_out_buffers(self) -> int:
+        """The bytes of one thread, with a line to spare, since a scratchpad may be misaligned."""
+        size = 0
+        for name, length in self.buffers.items():
+            self.fields[f"{name}_at"] = size
+            size += round_up(length, CACHE_LINE)
+        self.fields["seat_bytes"] = size + CACHE_LINE
+        return size + CACHE_LINE

@@ -1,0 +1,158 @@
+"""The compiled reorder: which way a problem is vectorised, and how it is cut into tasks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from onedpy.backends.cpu.isa import Isa
+from onedpy.backends.cpu.jit.code import F32, I32, I64, Type
+from onedpy.backends.cpu.kernels.boxes import READ_AHEAD
+from onedpy.backends.cpu.kernels.measure import Measure, emit_measure
+from onedpy.backends.cpu.kernels.move import TILE, Move, emit_move
+from onedpy.backends.cpu.kernels.tensor import LANES, Access, Fields, Tensor, as_words
+from onedpy.backends.cpu.steps import Compiled, Parallel, seats_for
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.layout import ceil_div, round_up
+from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives import epilogue
+from onedpy.primitives.operand import Operand
+from onedpy.primitives.plan import Step, require
+from onedpy.primitives.problem import Arithmetic, Reorder
+
+TASK_ELEMENTS = 1 << 15
+COLD_BYTES = 32 << 20  # a dst this large would have left the caches before anyone read it
+
+
+class CompiledReorder(Compiled[Reorder]):
+    def schedule(self, problem: Reorder, scratch: Scratchpad) -> Sequence[Step]:
+        return steps(self.isa, problem)
+
+
+def steps(isa: Isa, problem: Reorder) -> list[Step]:
+    require(not problem.correction, "it corrects a matmul's sums")
+    return [*([_measure(isa, problem)] if problem.dynamic else []), _move(isa, problem)]
+
+
+def _move(isa: Isa, problem: Reorder) -> Step:
+    src, desc, fields = problem.src.desc, problem.dst.desc, _fields(problem)
+    require(not (problem.offsets and _is_padded(desc)), "experts write to a padded dst")
+    order, source, target = _orient(problem, fields)
+    *_, p, q = order
+
+    is_transposed = source.along != q
+    runs_down = is_transposed and not src.axes[p].blocks  # so src is read in its own order
+    ends = (*desc.padded_dims, 1)[: len(order)]
+    if runs_down:
+        rows, columns, span, ahead = TASK_ELEMENTS // TILE, TILE, TILE, (TILE, 0)
+    elif is_transposed or src.axes[q].blocks or desc.axes[q].blocks or target.dtype != desc.dtype:
+        rows, columns, span, ahead = TILE, TASK_ELEMENTS // TILE, TILE, (0, TILE)
+    else:
+        columns = span = min(round_up(ends[q], LANES), TASK_ELEMENTS)
+        rows, ahead = round_up(TASK_ELEMENTS // columns, 2), (0, READ_AHEAD)
+    tasks = _cut(fields, ends, {p: rows, q: columns})
+    fields |= {f"padded{d}": end for d, end in enumerate(ends)}
+    fields.update(span=span, ahead_rows=ahead[0], ahead_columns=ahead[1])
+    fields.update(is_cold=desc.size >= COLD_BYTES)
+
+    move = Move(
+        isa,
+        source,
+        target,
+        desc.dtype,
+        _element(problem),
+        fields.stages((*epilogue.dequantization(problem.src), *problem.epilogue), q),
+        order,
+        runs_down,
+        may_be_padded=(desc.strides is None or _is_padded(desc)) and not problem.offsets,
+        offsets=fields.optional(problem.offsets),
+    )
+    seats = seats_for(math.prod(ends), TASK_ELEMENTS) if _owns_its_bytes(desc) else 1
+    return Parallel((emit_move, move), tasks, seats, fields)
+
+
+def _orient(problem: Reorder, fields: Fields) -> tuple[tuple[int, ...], Tensor, Tensor]:
+    """The axes, ending with those of the rows and the columns, and how src and dst are accessed."""
+    src, desc = problem.src.data, problem.dst.desc
+    padded = desc.padded_dims
+    whole = MemoryDesc.from_axes(padded, desc.dtype, desc.axes, padded_dims=padded)
+    dst = Operand(problem.dst.data.name, whole)
+    # A 1-D tensor is the only row along a second axis, which no operand looks at.
+    *outer, p, q = _by_stride(desc) if desc.rank > 1 else (1, 0)
+    target = fields.tensor(dst, q, "target")
+    if desc.rank > 1 and desc.dtype.bits < 32 and desc.axes[q].blocks:
+        # In packed weights, neighbours along one axis make a word, and words run along another.
+        words = as_words(dst, q)
+        if words and (view := fields.tensor(words, p, "words")).access is Access.CONTIGUOUS:
+            p, q, target = q, p, view
+    source, fastest = fields.tensor(src, q), _by_stride(src.desc)[-1]
+    is_across = source.access is Access.SCATTERED and fastest != q
+    if is_across and (fastest == p or target.dtype is desc.dtype):
+        outer, p = [d for d in (*outer, p) if d != fastest], fastest
+        source = fields.tensor(src, p)
+    return (*outer, p, q), source, target
+
+
+def _measure(isa: Isa, problem: Reorder) -> Step:
+    src, scales, fields = problem.src.data, problem.dst.scales, _fields(problem)
+    assert scales
+    require(not _is_padded(scales.desc), "the dynamic scales are padded")
+    along = _by_stride(src.desc)[-1]
+    groups = [scales.group(d) if scales.varies(d) else n for d, n in enumerate(src.dims)]
+    fields |= {f"group{d}": group for d, group in enumerate(groups)}
+    measure = Measure(
+        isa,
+        fields.tensor(src, along),
+        fields.stages((*epilogue.dequantization(problem.src), *problem.stages), along),
+        fields.tensor(Operand(scales.name, scales.desc), along),
+        problem.dst.dtype,
+        is_per_lane=groups[along] == 1,
+        offsets=fields.optional(problem.offsets),
+    )
+    run = round_up(ceil_div(TASK_ELEMENTS, math.prod(groups)), LANES)
+    tasks = _cut(fields, scales.dims, {along: run})
+    seats = seats_for(math.prod(src.dims), TASK_ELEMENTS) if scales.dtype.bits > 4 else 1
+    return Parallel((emit_measure, measure), tasks, seats, fields)
+
+
+def _fields(problem: Reorder) -> Fields:
+    fields = Fields({f"extent{d}": n for d, n in enumerate((*problem.dst.desc.dims, 1))})
+    fields["experts"] = problem.offsets.dims[0] if problem.offsets else 0
+    return fields
+
+
+def _cut(fields: Fields, extents: Sequence[int], box: dict[int, int]) -> int:
+    """Cut the extents into boxes, of 1 along the axes that `box` omits, and count them."""
+    for d, extent in enumerate(extents):
+        fields[f"box{d}"] = box.get(d, 1)
+        fields[f"boxes{d}"] = ceil_div(extent, box.get(d, 1))
+    return math.prod(fields[f"boxes{d}"] for d in range(len(extents)))
+
+
+def _by_stride(desc: MemoryDesc) -> list[int]:
+    """The axes, from the one whose neighbours lie farthest apart. Those of extent 1 come first."""
+
+    def stride(axis: int) -> float:
+        factors = desc.axes[axis].factors(desc.padded_dims[axis])
+        return factors[0].stride if factors and factors[0].stride else math.inf
+
+    return sorted(range(desc.rank), key=stride, reverse=True)
+
+
+def _is_padded(desc: MemoryDesc) -> bool:
+    return desc.padded_dims != desc.dims
+
+
+def _element(problem: Reorder) -> Type | None:
+    if problem.is_copy:
+        return None
+    if problem.arithmetic is not Arithmetic.INTEGER:
+        return F32
+    return I64 if problem.src.zero_points or problem.dst.zero_points else I32
+
+
+def _owns_its_bytes(desc: MemoryDesc) -> bool:
+    """Whether tasks, which begin at even indices, never write the two halves of one byte."""
+    odd_blocks = [factor for axis in desc.axes for factor in axis.blocks if factor.size % 2]
+    odd_strides = [factor for factor in desc.factors if factor.stride % 2 and factor.stride > 1]
+    return desc.dtype.bits > 4 or not (odd_blocks or odd_strides)
