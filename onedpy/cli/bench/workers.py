@@ -10,7 +10,12 @@ from concurrent.futures.process import BrokenProcessPool
 from onedpy.cli.bench.flags import Case
 from onedpy.cli.bench.runner import Outcome, Status, cost, run_case
 
-_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
+_THREAD_LIMITS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "ONEDPY_NUM_THREADS",
+)
 
 
 def _new_worker() -> ProcessPoolExecutor:
