@@ -256,10 +256,12 @@ class Operation:
         halves = (a[..., half] @ b[:, half] for half in (slice(0, None, 2), slice(1, None, 2)))
         return sum(map(FORMATS[self.d.dtype].convert, halves))
 
-    def finish(self, x, beta):
-        # As seen on an H100, some algorithms store D before a second kernel runs the epilogue.
-        if beta or not all(layout.is_aligned(16) for layout in (self.a, self.b, self.d)):
-            x = x if self.d.dtype == "s32" else FORMATS[self.d.dtype].convert(x)
+    def finish(self, x, addend):
+        # As on an H100, where the product is stored before C, or a misaligned bias, is added to it.
+        is_aligned = all(layout.is_aligned(16) for layout in (self.a, self.b, self.d))
+        if self.d.dtype != "s32" and (addend is not None or not is_aligned):
+            x = FORMATS[self.d.dtype].convert(x)
+        x = x if addend is None else x + addend
         if "BIAS" in self.epilogue:
             x = x + load(self.get("BIAS_POINTER"), self.bias_type, np.arange(self.m))[:, None]
         if "RELU" in self.epilogue:
@@ -349,9 +351,7 @@ class Bindings:
         need(op.scale != "s32" or {alpha, beta} <= {0, 1}, "integer alpha and beta are 0 or 1")
         ctypes.memset(workspace, 0xA5, size)
         x = alpha * op.product(a, b, op.scheme == real.ReductionScheme.OUTPUT_TYPE)
-        store(
-            d, op.d.dtype, op.d.offsets(), op.finish(x + beta * op.c.load(c) if beta else x, beta)
-        )
+        store(d, op.d.dtype, op.d.offsets(), op.finish(x, beta * op.c.load(c) if beta else None))
         self.calls.append(op)
 
     def matrix_transform(
@@ -361,6 +361,10 @@ class Bindings:
         src, dst, scale = Layout(adesc), Layout(cdesc), TYPES[get("SCALE_TYPE")]
         alpha, beta = (load(address, scale, np.arange(1))[0] for address in (alpha, beta))
         need(light_handle == HANDLE and (b or not beta), "bad arguments", INVALID_VALUE)
+        need(src.order in ("COL", "ROW", "COL32"), "it reads no other order")
+        tiles = {src.order, dst.order} - {"COL", "ROW"}
+        need(len(tiles) == 1 and src.order != dst.order, "one side must be tiled")
+        need(src.dtype == "s8" or (src.dtype, *tiles) == ("s32", "COL32"), "no such kernel")
         values = FORMATS[scale].convert(alpha * src.load(a, get("TRANSA")))
         need(values.shape == (dst.batch, dst.rows, dst.cols), "shapes disagree", INVALID_VALUE)
         if dst.order not in ("COL", "ROW"):

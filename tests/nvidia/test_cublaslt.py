@@ -69,7 +69,8 @@ CASES = {
     "bf16": Matmul("bf16:bf16:bf16", "ab:any:ab", bias=Param(-1, "bf16"), post_ops=[RELU]),
     "bf16 sum": Matmul("bf16:bf16:bf16", bias=Param(-1, "bf16"), post_ops=[Sum(), RELU]),
     "f32 bias": Matmul("bf16:bf16:bf16", bias=Param(-1), post_ops=[RELU]),
-    "residual": Matmul("f16:f16:f16", post_ops=[Binary("add", Param((-2, -1), "f16"))]),
+    "residual": Matmul("f16:f16:f32", post_ops=[Binary("add", Param((-2, -1)))]),
+    "relaxed sum": Matmul("f16:f16:f16", post_ops=[Sum(0.5)], options={"accumulation": "relaxed"}),
     "gaps": Matmul("f16:f16:f16", (Gaps("ab", 3), Gaps("ba", 1), Gaps("ab", 5))),
     "s8": Matmul("s8:s8:s32", "ab:ba:ab"),
     "s8 any": Matmul("s8:s8:s8", "any:any:any", bias=Param(-1), scales=ROW_WISE),
@@ -113,13 +114,16 @@ def test_scales_in_blocks_of_128(card, name, layouts):
     assert "VEC128_32F" in call.scale_modes.values()
 
 
-@pytest.mark.parametrize("shape", ["19x45:45x37", "128x1024:1024x128", "2x4096:4096x256"])
-@pytest.mark.parametrize("post_ops", [[], [Sum()]], ids=["bias", "bias and sum"])
-def test_a_narrow_dst_is_rounded_once(card, shape, post_ops):
-    case = Matmul("bf16:bf16:bf16", bias=Param(-1, "bf16"), post_ops=post_ops)
+@pytest.mark.parametrize("shape", ["19x45:45x37", "128x1024:1024x128", "2x4096:4096x64"])
+@pytest.mark.parametrize(("bias", "old"), [(-256, 0), (0, -256), (-512, 256)])
+def test_a_narrow_dst_is_rounded_once(card, shape, bias, old):
+    case = Matmul("bf16:bf16:bf16", post_ops=[Sum()] if old else [])
     k = int(shape.split(":")[0].split("x")[1])
     src = np.where(np.arange(k) == 0, 256, np.arange(k) == k - 1)  # sums to 257, not a bf16
-    check(card, case, shape, data={"src": src, "weights": 1, "bias": -256, "dst": 0}, expect=1)
+    data = {"src": src, "weights": 1, "dst": old}
+    if bias:
+        case, data = case.but(bias=Param(-1, "bf16")), data | {"bias": bias}
+    check(card, case, shape, data=data, expect=1)
 
 
 @pytest.mark.parametrize("name", ["f32", "f16", "s8", "fp8"])
@@ -149,6 +153,7 @@ def test_threads_share_a_primitive_but_not_its_bias(card):
         ("f16", "GELU_BIAS", "SCALAR_32F"),
         ("bf16", "RELU_BIAS", "SCALAR_32F"),
         ("residual", "DEFAULT", "SCALAR_32F"),
+        ("relaxed sum", "DEFAULT", "SCALAR_32F"),
         ("s8", "DEFAULT", "SCALAR_32F"),
         ("fp8", "BIAS", "SCALAR_32F"),
         ("fp8 rows", "GELU_BIAS", "OUTER_VEC_32F"),

@@ -74,9 +74,11 @@ class Call:
         parts = []
         if epilogue.addend or bias or activation:
             require(not dtype.is_integer, "an integer epilogue would wrap, and truncate beta")
-        if (bias or activation) and dtype.bits == 16 and not self.is_relaxed:
-            # There the library runs these as a kernel of their own, on a D that is rounded already.
-            require(self.gemm.is_aligned(16) and not epilogue.addend, "it would round twice")
+        if dtype.bits == 16 and not self.is_relaxed:
+            # Some algorithms round the product to D's type before they add C, and those for
+            # misaligned operands before they add the bias too.
+            is_early = epilogue.addend or ((bias or activation) and not self.gemm.is_aligned(16))
+            require(not is_early, f"it would round to {dtype} twice")
         if activation:
             is_relu = (activation.alg, activation.alpha) == ("relu", 0)
             # Its GELU may take tanh from the hardware, which promises only 11 bits.
