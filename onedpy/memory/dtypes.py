@@ -129,6 +129,8 @@ def convert(values: Array, dtype: DataType) -> Array:
         if dtype is DataType.f64:
             return values.astype(np.float64)
         single = values.astype(np.float32, copy=False)
+        if values.dtype == np.float64 and dtype.bits < 32:
+            single = _round_to_odd(values, single)
         if dtype is DataType.e8m0:
             return np.asarray(single.view(np.uint32) >> 23).astype(np.uint8).view(dtype.numpy)
         if dtype.bits == 4:
@@ -136,3 +138,9 @@ def convert(values: Array, dtype: DataType) -> Array:
         if dtype.bits <= 8:
             single = np.clip(single, dtype.min, dtype.max)
         return np.asarray(single, dtype.numpy)
+
+
+def _round_to_odd(exact: Array, nearest: Array) -> Array:
+    """Truncate to f32, and set the last bit if any were lost: rounding that again is exact."""
+    bits = nearest.view(np.uint32) - (np.abs(nearest) > np.abs(exact))
+    return np.asarray(bits | (nearest != exact)).view(np.float32)

@@ -135,7 +135,8 @@ def dequantization(tensor: Quantized) -> tuple[Stage, ...]:
 
 def quantization(tensor: Quantized) -> tuple[Stage, ...]:
     """From real values to those that are converted and stored."""
-    return _combine(("div", tensor.scales), ("add", tensor.zero_points))
+    stages = _combine(("div", tensor.scales), ("add", tensor.zero_points))
+    return (*stages, Activate("saturate", tensor.dtype.max)) if tensor.saturates else stages
 
 
 def _combine(*steps: tuple[str, Operand | None]) -> tuple[Stage, ...]:

@@ -82,6 +82,7 @@ ELTWISE: dict[str, Callable[[Math, Value, float, float], Value]] = {
     "pow": lambda m, x, a, b: a * m.pow(x, b),
     "relu": _relu,
     "round": lambda m, x, a, b: m.rint(x),
+    "saturate": lambda m, x, a, b: m.where(m.compare(x, "==", x), _clip(m, x, -a, a), x),
     "soft_relu": lambda m, x, a, b: _softplus(m, a * x) / a,
     "sqrt": lambda m, x, a, b: m.sqrt(x),
     "square": lambda m, x, a, b: x * x,
@@ -104,6 +105,10 @@ BINARY: dict[str, Callable[[Math, Value, Value], Value]] = {
     "prelu": _leaky,
     **{name: _indicator(operator) for name, operator in COMPARISONS.items()},
 }
+
+
+INTERNAL = ("prelu", "saturate")
+"""Algorithms that lowering uses, but that are no Eltwise or Binary post-op."""
 
 
 def dynamic_scale(m: Math, amax: Value, data: DataType, scale: DataType) -> Value:

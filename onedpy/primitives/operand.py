@@ -47,6 +47,8 @@ class Quantized:
     data: Operand
     scales: Operand | None = None
     zero_points: Operand | None = None
+    saturates: bool = False
+    """For a dst whose own conversion would overflow to infinity."""
 
     @property
     def desc(self) -> MemoryDesc:

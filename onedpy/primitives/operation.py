@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, TypeAlias
+from typing import ClassVar, TypeAlias
 
 from onedpy.errors import InvalidArgument
 from onedpy.memory.desc import MemoryDesc
@@ -148,10 +148,14 @@ class Operation(ABC):
         return desc
 
     def quantized(self, tensor: str, descs: Descs) -> Quantized:
-        parts: list[Any] = [
+        data, scales, zeros = (
             self.operand(tensor + s, descs) for s in ("", "_scales", "_zero_points")
-        ]
-        return Quantized(*parts)
+        )
+        assert data
+        # A dynamic scale may be rounded down, and then the largest value lands past the type's end.
+        is_dynamic = tensor == "dst" and self.attr.is_dynamic
+        overflows = not data.dtype.is_integer and data.dtype.bits > 8
+        return Quantized(data, scales, zeros, saturates=is_dynamic and overflows)
 
     def post_op_stages(self, descs: Descs) -> Iterator[Stage]:
         def operand(name: str) -> Operand:

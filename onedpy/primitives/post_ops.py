@@ -13,7 +13,7 @@ from onedpy.errors import InvalidArgument
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import MAX_RANK
-from onedpy.primitives.formulas import BINARY, ELTWISE
+from onedpy.primitives.formulas import BINARY, ELTWISE, INTERNAL
 
 _DEFAULTS: dict[str, tuple[float | None, float | None]] = {
     "relu": (0.0, 0.0),
@@ -81,7 +81,7 @@ class Eltwise:
     def __init__(self, alg: str, alpha: float | None = None, beta: float | None = None) -> None:
         if isinstance(alg, str):
             alg = alg.removesuffix("_use_dst_for_bwd")
-        alg = one_of("Eltwise algorithm", alg, ELTWISE)
+        alg = one_of("Eltwise algorithm", alg, [name for name in ELTWISE if name not in INTERNAL])
         default_alpha, default_beta = _DEFAULTS.get(alg, (1.0, 0.0))
         alpha = _real(f"{alg}'s alpha", default_alpha if alpha is None else alpha)
         beta = _real(f"{alg}'s beta", default_beta if beta is None else beta)
@@ -100,7 +100,7 @@ class Binary:
     desc: MemoryDesc
 
     def __post_init__(self) -> None:
-        algorithms = [name for name in BINARY if name != "prelu"]
+        algorithms = [name for name in BINARY if name not in INTERNAL]
         vars(self).update(alg=one_of("Binary algorithm", self.alg, algorithms))
         checked_desc("Binary's desc", self.desc)
 

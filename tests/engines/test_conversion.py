@@ -125,3 +125,35 @@ def test_a_matmul_reads_every_value_of_its_weights(engine, types):
     weights = np.resize(np.append(values[np.isfinite(values)], 0), (64, 64))
     data = {"src": np.eye(64), "weights": weights}
     check(engine, Matmul(types, "ab:ba:ab"), "64x64:64x64", data=data, expect=weights)
+
+
+@pytest.mark.parametrize(("dtype", "digits"), [("f16", 11), ("bf16", 8), ("f8_e4m3", 4)])
+def test_f64_is_rounded_once(engine, stream, dtype, digits):
+    """Just past a tie, by less than f32 can hold."""
+    tie, step = 1 + 2.0**-digits, 2.0 ** (1 - digits)
+    values = np.array([tie + 2**-40, -tie - 2**-40, tie, tie + step - 2**-40, 0, np.nan])
+    expected = [1 + step, -1 - step, 1, 1 + step, 0, np.nan]
+    src = od.Memory.from_array(values, engine)
+    dst = od.Memory(od.MemoryDesc(values.shape, dtype), engine)
+    od.reorder_pd(engine, src.desc, dst.desc).create().execute(stream, {"src": src, "dst": dst})
+    np.testing.assert_array_equal(dst.numpy().astype(float), expected)
+    np.testing.assert_array_equal(dst.write(values).numpy().astype(float), expected)
+
+
+@pytest.mark.parametrize(("dtype", "scale_dtype"), [("f32", "f32"), ("f16", "f16")])
+def test_dynamic_scales_never_overflow_a_wide_dst(engine, stream, dtype, scale_dtype):
+    """The scales are subnormal, so many of them are rounded well down."""
+    values = np.outer(np.arange(1, 65), np.linspace(-1, 1, 32)).astype(np.float32) / 16
+    values[0, 5] = np.nan
+    attr = od.Attr(scales={"dst": od.Scales(axes=(0,), dtype=scale_dtype, dynamic=True)})
+    src = od.Memory.from_array(values, engine)
+    pd = od.reorder_pd(engine, src.desc, od.MemoryDesc(values.shape, dtype), attr)
+    while pd:
+        dst, scales = (od.Memory(pd.desc(name), engine) for name in ("dst", "dst_scales"))
+        pd.create().execute(stream, {"src": src, "dst": dst, "dst_scales": scales})
+        exact = values / scales.numpy().astype(float)
+        largest = FORMATS[dtype].largest
+        assert np.nanmax(exact) > largest
+        rtol = np.finfo(dst.numpy().dtype).eps
+        np.testing.assert_allclose(dst.numpy(), np.clip(exact, -largest, largest), rtol=rtol)
+        pd = pd.next_impl()

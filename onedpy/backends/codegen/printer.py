@@ -110,7 +110,9 @@ def encode(x: Expr, dtype: DataType) -> str:
     """A number as an element's bits."""
     if dtype.is_integer:
         return f"encode_{dtype}({_TO_INT[x.ctype]}({x}))"
-    return f"encode_{dtype}({x if dtype is DataType.f64 else f'(float){x}'})"
+    if x.ctype == "double" and dtype.bits < 32:
+        return f"encode_{dtype}(round_to_odd({x}))"
+    return f"encode_{dtype}(({'double' if dtype is DataType.f64 else 'float'}){x})"
 
 
 def code_type(dtype: DataType) -> str:

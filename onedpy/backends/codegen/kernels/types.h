@@ -114,6 +114,11 @@ FUNCTION u32 encode_e8m0(float x) { return as_uint(x) >> 23 & 0xff; }
 #if USES_DOUBLE  // some devices have none
 FUNCTION double decode_f64(u64 code) { return as_double(code); }
 FUNCTION u64 encode_f64(double x) { return as_ulong(x); }
+// Truncates, and sets the last bit if any were lost: rounding that again is exact.
+FUNCTION float round_to_odd(double x) {
+  const float nearest = (float)x;
+  return as_float((as_uint(nearest) - (fabs(nearest) > fabs(x))) | (nearest != x));
+}
 FUNCTION int round_double(double x) {
   return x != x ? 0 : (int)rint(fmin(fmax(x, (double)S32_MIN), (double)S32_MAX));
 }
