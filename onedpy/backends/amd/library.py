@@ -15,6 +15,9 @@ from rocm.bindings.util.paths import get_library_path
 from onedpy.errors import BackendError
 from onedpy.memory.dtypes import DataType
 
+PATH_MAX = 4096
+RTLD_DI_ORIGIN = 6
+
 
 class Unusable(BackendError):
     """A library is missing, too old or not for this card. Unlike other errors, that lasts."""
@@ -40,8 +43,11 @@ class Library:
         self.successes = successes
 
     @property
-    def path(self) -> Path:
-        return Path(os.fsdecode(get_library_path(self.name)))
+    def folder(self) -> Path:
+        """Where the loader found the library."""
+        origin = ctypes.create_string_buffer(PATH_MAX)
+        ctypes.CDLL(None).dlinfo(ctypes.c_void_p(self.native._handle), RTLD_DI_ORIGIN, origin)
+        return Path(os.fsdecode(origin.value))
 
     @cached_property
     def native(self) -> ctypes.CDLL:

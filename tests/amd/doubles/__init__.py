@@ -25,7 +25,7 @@ SOURCES = {
 SHARED = ["-shared", "-fPIC", "-march=native", "-pipe"]
 # Kernels are many and short-lived, so compiling them quickly counts for more than running them so.
 KERNEL_COMPILER = [
-    *("g++", "-Og", "-fno-strict-aliasing", "-fno-exceptions", "-fno-asynchronous-unwind-tables"),
+    *("g++", "-O1", "-fno-strict-aliasing", "-fno-exceptions", "-fno-asynchronous-unwind-tables"),
     *("-nostdlib", *SHARED, "-include", str(HERE / "prelude.h")),
 ]
 

@@ -18,7 +18,7 @@ enum {
   INVALID_VALUE = 11,
 };
 enum { NONE = 111, TRANSPOSE, CONJUGATE_TRANSPOSE };
-enum { OWN_MEMORY = 1 << 20, SPLIT_DEPTH = 128 };
+enum { OWN_MEMORY = 1 << 20, CHUNK = 64, SPLIT_DEPTH = 128 };
 
 typedef struct {
   int device;
@@ -127,12 +127,12 @@ int rocblas_gemm_strided_batched_ex(Handle* h, int trans_a, int trans_b, int m, 
 
   // From here on a card would fault, where the double can still say so.
   g.alpha = load(compute, alpha, 0), g.beta = load(compute, beta, 0);
-  g.workspace = h->workspace, g.workspace_size = h->workspace_size;
+  g.workspace = h->workspace, g.workspace_size = h->workspace_size / CHUNK * CHUNK;
   int device;
   if (hipGetDevice(&device) || device != h->device) return INVALID_HANDLE;
   if (!is_addressable(&g.a, batch) || !is_addressable(&g.b, batch) ||
       !is_addressable(&g.c, batch) || !is_addressable(&g.d, batch) ||
-      (g.workspace && !double_owns(g.workspace, g.workspace_size))) {
+      (g.workspace_size && !double_owns(g.workspace, g.workspace_size))) {
     return INVALID_POINTER;
   }
   double_launches++;

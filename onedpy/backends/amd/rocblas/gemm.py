@@ -69,6 +69,8 @@ TYPES = {
     DataType.s8: Constant.rocblas_datatype_i8_r,
     DataType.s32: Constant.rocblas_datatype_i32_r,
 }
+NO_WORKSPACE = 256, 1
+"""An address, and a size too small to use. With a size of 0, rocBLAS would allocate its own."""
 _OPERATIONS = Constant.rocblas_operation_none, Constant.rocblas_operation_transpose
 
 
@@ -120,11 +122,12 @@ class Multiply(Step):
     workspace_size: int
 
     def bind(self, addresses: Addresses) -> Launch:
-        arguments, workspace = _arguments(self.gemm, addresses), addresses[self.workspace]
+        arguments, size = _arguments(self.gemm, addresses), self.workspace_size
+        workspace = (addresses[self.workspace], size) if size else NO_WORKSPACE
 
         def launch(stream: HipStream) -> None:
             handle = stream.handle(Handle, self.device).native
-            LIBRARY.rocblas_set_workspace(handle, workspace, self.workspace_size)
+            LIBRARY.rocblas_set_workspace(handle, *workspace)
             LIBRARY.rocblas_gemm_strided_batched_ex(handle, *arguments)
 
         return launch
@@ -147,8 +150,7 @@ def _arguments(gemm: Gemm, addresses: Any) -> tuple[object, ...]:
 
 def _require_kernels(arch: str) -> None:
     """rocBLAS aborts the process at its first call on a card that it was not built for."""
-    beside = LIBRARY.path.resolve().parent / "rocblas"
-    folder = Path(os.environ.get("ROCBLAS_TENSILE_LIBPATH") or beside)
+    folder = Path(os.environ.get("ROCBLAS_TENSILE_LIBPATH") or LIBRARY.folder / "rocblas")
     names = [path.name for path in folder.rglob("TensileLibrary*gfx*")]
     if names and not any(arch in name for name in names):
         raise Unusable(f"this rocBLAS has no kernels for {arch} in {folder}")

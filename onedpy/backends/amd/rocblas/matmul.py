@@ -14,7 +14,7 @@ from onedpy.backends.blas.planner import BlasMatmul
 from onedpy.errors import BackendError
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
-from onedpy.memory.scratchpad import ALIGNMENT, Scratchpad
+from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.plan import Decline, Step, dispatch, require
 from onedpy.primitives.problem import Reorder
@@ -51,8 +51,7 @@ class RocblasMatmul(BlasMatmul[HipDevice]):
         except BackendError as error:
             raise Decline(str(error)) from error
         limit = self.workspace_limit(gemm)
-        # Given no workspace at all, rocBLAS would allocate one of its own.
-        size = max(limit if self.is_runtime else min(needed, limit), ALIGNMENT)
+        size = limit if self.is_runtime else min(needed, limit)
         return [Multiply(self.device, gemm, scratch.book("workspace", size), size), *after]
 
     def _on_miopen(self, gemm: Gemm, scratch: Scratchpad) -> list[Step]:
@@ -69,6 +68,10 @@ class RocblasMatmul(BlasMatmul[HipDevice]):
             "a generated kernel must follow, and does the bias and the activation in its one pass",
         )
         require(gemm.d.dtype is T.f32, "MIOpen must see the unrounded sums, as f32")
+        require(
+            problem.dst.desc.tag or not self.is_runtime,
+            "with fixed strides, a smaller shape could need the scratch that a larger one does not",
+        )
         self.device.library(miopen.Miopen)
         steps: list[Step] = []
         if bias and bias.dtype is not T.f32:

@@ -50,6 +50,8 @@ LIBRARY = Library(
 
 MAX_ELEMENTS = 2**31 - 1
 """Its kernels index with `int`."""
+MAX_ROWS = 1 << 20
+"""What its vectorised kernels' largest grid covers."""
 ONE, ZERO = byref(c_float(1)), byref(c_float(0))
 
 
@@ -77,16 +79,12 @@ class Shape(NamedTuple):
 
     @staticmethod
     def of_result(gemm: Gemm) -> Shape:
-        """D as [batch, columns, rows]. MIOpen's fast kernels want the first to be 1."""
-        d, batch = gemm.d, gemm.batch
-        size = d.cols * d.ld
-        if batch == 1 or d.batch_stride == size:
-            shape = Shape((1, batch * d.cols, d.rows), (batch * size, d.ld, 1))
-        else:
-            shape = Shape((batch, d.cols, d.rows), (d.batch_stride, d.ld, 1))
-        reach = max(dim * stride for dim, stride in zip(*shape, strict=True))
-        require(reach <= MAX_ELEMENTS, "MIOpen takes fewer than 2**31 elements")
-        return shape
+        """D as [1, columns, rows], the one shape for which MIOpen has vectorised kernels."""
+        d = gemm.d
+        columns = gemm.batch * d.cols
+        require(gemm.batch == 1 or d.batch_stride == d.cols * d.ld, "the batch has gaps")
+        require(d.rows <= MAX_ROWS and columns * d.ld <= MAX_ELEMENTS, "too large for MIOpen")
+        return Shape((1, columns, d.rows), (columns * d.ld, d.ld, 1))
 
 
 class Tensor:
