@@ -62,7 +62,7 @@ class Primitive:
                 raise BackendError(f"{self.impl} ran out of host memory: {error}") from error
             finally:
                 # Captured work is not running, and its framework's pool reuses dropped arrays.
-                if not call.has_arrays or queue.capture() is None:
+                if stream.keep_alive and (not call.has_arrays or queue.capture() is None):
                     queue.hold(values, call.nbytes)
         if self._is_verbose:
             verbose.log("exec", self._program, call.descs, start)

@@ -40,13 +40,18 @@ class InteropHandle:
 
 
 class Stream:
-    """An in-order queue on an engine: a new one, or the caller's `native` stream, borrowed."""
+    """An in-order queue on an engine: a new one, or the caller's `native` stream, borrowed.
 
-    def __init__(self, engine: Engine, native: Any = None) -> None:
+    It keeps the arguments of its work alive. Turn `keep_alive` off if they all come from an
+    allocator that reuses memory in this stream's order, as PyTorch's and CuPy's do.
+    """
+
+    def __init__(self, engine: Engine, native: Any = None, *, keep_alive: bool = True) -> None:
         if not isinstance(engine, Engine):
             raise InvalidArgument(f"engine must be an Engine, not {engine!r}")
         self.engine = engine
         self.queue = engine.device.queue(native)
+        self.keep_alive = keep_alive
         self._native_owner = native
 
     def wait(self) -> None:
