@@ -51,7 +51,7 @@ def few_blocks(engine, monkeypatch):
 @pytest.mark.parametrize(("case", "tiling"), TILINGS)
 def test_every_tiling(engine, few_blocks, case, tiling):
     # Ragged edges; fewer rows than a box, and less K than a split; laps of the ring and the panel.
-    for shape in ("300x400:400x200", "3x144:144x136", "19x4368:4368x136"):
+    for shape in ("500x400:400x264", "3x144:144x136", "19x4368:4368x136"):
         trial = Trial(engine, case, shape)
         pd = trial.pd("sm90")
         trial.run(pd, with_tiling(pd, tiling))
@@ -66,6 +66,12 @@ def test_layers(engine, name):
 @pytest.mark.parametrize("n", [1, 12, 65])
 def test_narrow_stores(engine, n):
     check(engine, W8A8, f"33x64:64x{n}", impl="sm90")
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("name", ["w8a8", "zero_points", "requantised", "swiglu", "odd_operands"])
+def test_an_epilogue_that_ends_before_the_next_tile_does(engine, few_blocks, name):
+    check(engine, (LOOPS | LAYERS)[name], "700x1808:1808x264", impl="sm90")
 
 
 def test_tiles_in_several_bands(engine):

@@ -10,22 +10,26 @@ from onedpy.backends.nvidia.hopper.arguments import Arguments
 from onedpy.backends.nvidia.hopper.method import FP8, HALVES, Loop, Method
 from onedpy.memory.dtypes import DataType
 from onedpy.primitives import epilogue
-from onedpy.primitives.epilogue import Correction
+from onedpy.primitives.epilogue import Activate, Correction
 from onedpy.primitives.operand import Operand
 
 OWN_COLUMNS = 8
 PASS_ROWS = 16
 """Each thread has OWN_COLUMNS columns in one of every PASS_ROWS rows."""
 SPARE_REGISTERS = 48
-"""What the operands of two chunks may take, beside the sums."""
+"""What the operands of a chunk may take, beside the sums."""
 LONG_CHAIN = 8
 """Stages beyond which the chunk is kept small, to bound the code and the time to compile it."""
 PACKABLE = (*HALVES, *FP8, DataType.s8, DataType.u8)
 
 
 class FastMath(CMath):
+    def __init__(self, ctype: str, logistic: str) -> None:
+        super().__init__(ctype)
+        self._logistic = logistic if ctype == "float" else "logistic"
+
     def logistic(self, x: Expr) -> Expr:
-        return self.call("fast_logistic" if self.ctype == "float" else "logistic", x)
+        return self.call(self._logistic, x)
 
 
 class Loaded(Expr):
@@ -68,7 +72,7 @@ class Epilogue:
         return sum(map(self._registers, self._operands)) - self.chunk_registers
 
     def chunk_rows(self, most: int) -> int:
-        passes = SPARE_REGISTERS // max(2 * self.chunk_registers, 1)
+        passes = SPARE_REGISTERS // max(self.chunk_registers, 1)
         if len(self._problem.epilogue) > LONG_CHAIN:
             passes = 1
         return min(most, PASS_ROWS * (4 if passes >= 4 else 2 if passes >= 2 else 1))
@@ -82,21 +86,21 @@ class Epilogue:
             members.append(f"Held<{operand.dtype.bits}, {flags}> x{i};")
             offset = f"[&](u32 m, u32 n) {{ return u64({arguments.offset(operand, 'm', 'n')}); }}"
             fetches[by_row] += (
-                f"  inputs.x{i}.fetch({arguments.pointer(operand)}, tile, row, args.n, {offset});\n"
+                f"  inputs.x{i}.fetch({arguments.pointer(operand)}, tile, row, pass, args.n, {offset});\n"
             )
         return f"""
 typedef {self._real} Real;
 struct Inputs {{ {" ".join(members)} }};
 FUNCTION void fetch_for_tile(const Args& args, const Tile& tile, Inputs& inputs) {{
-  const int batch = tile.batch, row = 0;
+  const int batch = tile.batch, row = 0, pass = 0;
 {fetches[False]}}}
-FUNCTION void fetch_for_chunk(const Args& args, const Tile& tile, int row, Inputs& inputs) {{
+FUNCTION void fetch_for_pass(const Args& args, const Tile& tile, u32 row, int pass, Inputs& inputs) {{
   const int batch = tile.batch;
 {fetches[True]}}}
 FUNCTION Real evaluate(const Args& args, const Inputs& inputs, int pass, int i, Sum sum,
                        i64 row_total, i64 column_total) {{
   Real x = {self._corrected()};
-{printer.statements(self._problem.epilogue, FastMath(self._real), Expr("x", self._real), self._load)}
+{self._statements()}
   return x;
 }}
 FUNCTION u8* dst_address(const Args& args, int batch, u32 m, u32 n) {{
@@ -105,6 +109,16 @@ FUNCTION u8* dst_address(const Args& args, int batch, u32 m, u32 n) {{
 FUNCTION u64 encode_dst(Real x) {{ return {printer.encode(Expr("x", self._real), dst.dtype)}; }}
 FUNCTION u32 pack_dst(const Real* x) {{ return {self._packed(dst.dtype)}; }}
 """
+
+    def _statements(self) -> str:
+        """A gate that only rounding to 16 bits follows may use the cheaper logistic function."""
+        stages, lines = self._problem.epilogue, []
+        for i, stage in enumerate(stages, 1):
+            is_gate = isinstance(stage, Activate) and stage.alg in ("gelu_tanh", "swish")
+            is_rough = is_gate and i == len(stages) and self._problem.dst.dtype in HALVES
+            math = FastMath(self._real, "rough_logistic" if is_rough else "fast_logistic")
+            lines.append(printer.statements([stage], math, Expr("x", self._real), self._load))
+        return "\n".join(lines)
 
     def _in_runs(self, operand: Operand) -> bool:
         is_aligned = self._arguments.alignment(operand) % self.run == 0

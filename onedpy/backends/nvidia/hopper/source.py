@@ -18,9 +18,7 @@ from onedpy.primitives.operand import Operand
 from onedpy.primitives.problem import Matmul
 
 ARCH = "sm_90a"
-CONSUMER_REGISTERS = {1: 232, 2: 96}
-"""The fewest that a consumer thread may have, by the blocks that are resident together."""
-LOOP_REGISTERS = 40
+LOOP_REGISTERS = 28
 """Roughly what a main loop needs beside its sums."""
 
 
@@ -100,6 +98,10 @@ class Source:
         chunk_rows = epilogue.chunk_rows(tiling.chunk_rows)
         inputs = epilogue.tile_registers + epilogue.chunk_registers * chunk_rows // PASS_ROWS
         sums = tiling.rows // 2 + (tiling.mma_rows // 2) * (self.method.loop is Loop.PROMOTED)
+        spare = tiling.registers - sums - inputs - LOOP_REGISTERS
+        spare -= 8 * (self.method.column_totals + self.method.row_totals)
+        kept = min(spare // (chunk_rows // 2), tiling.rows // chunk_rows - 1)
+        overlaps = self.method.loop is Loop.DIRECT and tiling.split == 1 and kept > 0
         return {
             "THREADS": tiling.threads,
             "RESIDENT": tiling.resident,
@@ -112,12 +114,12 @@ class Source:
             "CHUNK_ROWS": chunk_rows,
             "ATOMS": tiling.atoms,
             "STAGES": tiling.stages,
-            "WARM_STEPS": tiling.stages,
             "GROUP_K": tiling.group_k,
             "PANEL_STEPS": tiling.panel_steps,
             "DESK_BYTES": tiling.desk_bytes,
             "SHARED_BYTES": tiling.shared_bytes,
-            "FETCH_EARLY": sums + inputs + LOOP_REGISTERS <= CONSUMER_REGISTERS[tiling.resident],
+            "FETCH_EARLY": spare >= 12,
+            "OVERLAPPED_CHUNKS": kept + 1 if overlaps else 0,
         }
 
     def _widens_pairwise(self) -> bool:

@@ -16,7 +16,7 @@ BLOCK_RESERVED_BYTES = 1 << 10
 BARRIER_BYTES = 16
 MAX_STAGES = 12
 DESK_ROW_BYTES = (SLAB + 4) * 4
-MIN_PANEL_BYTES = 8 << 10
+MIN_PANEL_BYTES = 16 << 10
 MAX_PANEL_GROUPS = 32
 
 
@@ -65,6 +65,13 @@ class Tiling:
         return self.warpgroups * 128 + (128 if (self.warpgroups, self.resident) == (2, 1) else 32)
 
     @property
+    def registers(self) -> int:
+        """Of a consumer thread. Each of four schedulers has 512 for a lane of all its warps."""
+        if self.threads == 384:
+            return 240
+        return min(512 // ceil_div(self.resident * self.threads, 128) // 8 * 8, 248)
+
+    @property
     def mma_rows(self) -> int:
         """Partial sums for all of 256 rows would not fit in registers beside the sums."""
         return 128 if self.method.loop is Loop.PROMOTED and self.rows == 256 else self.rows
@@ -72,7 +79,7 @@ class Tiling:
     @property
     def chunk_rows(self) -> int:
         """The most rows that the epilogue may take at a time."""
-        return min(self.rows, 64 // self.resident)
+        return min(self.rows, 64 if self.resident == 1 else 32)
 
     @property
     def group_k(self) -> int:
@@ -83,7 +90,7 @@ class Tiling:
     @property
     def desk_bytes(self) -> int:
         rows = self.chunk_rows + self.method.column_totals + self.method.row_totals
-        return max(rows * DESK_ROW_BYTES, MIN_PANEL_BYTES if self.method.group else 0)
+        return max(rows * DESK_ROW_BYTES, MIN_PANEL_BYTES // self.warpgroups if self.method.group else 0)
 
     @property
     def panel_steps(self) -> int:

@@ -14,29 +14,31 @@ FUNCTION int desk_slot(int row, int column) {
 constexpr int COLUMN_TOTALS_ROW = CHUNK_ROWS, ROW_TOTALS_ROW = CHUNK_ROWS + COLUMN_TOTALS;
 static_assert((ROW_TOTALS_ROW + ROW_TOTALS) * PITCH * 4 <= DESK_BYTES, "a chunk must fit");
 
-FUNCTION void sync_desks(int warpgroup) {
-  if (SPLIT > 1) sync_cluster();
-  else sync_warpgroup(warpgroup);
-}
+constexpr int CHUNKS = TILE_ROWS / CHUNK_ROWS;
+constexpr int CHUNK_SUMS = CHUNK_ROWS / 2;
 
-FUNCTION void put_chunk(const Sums& sums, int chunk, Sum* desk) {
-  Sum* first = desk + desk_slot(held_row(), held_column());
+// Puts a chunk on the desk. `sums` are those of the tile's last so many chunks.
+template <int COUNT>
+FUNCTION void put_chunk(const Sum (&sums)[COUNT], const Totals& totals, int chunk, int warpgroup) {
+  Sum* own_desk = desk<Sum>(warpgroup);
+  Sum* first = own_desk + desk_slot(held_row(), held_column());
 #pragma unroll
-  for (int c = 0; c < TILE_ROWS / CHUNK_ROWS; ++c) {  // registers cannot be indexed at run time
-    if (c != chunk) continue;
+  for (int start = 0; start < COUNT; start += CHUNK_SUMS) {
+    // Registers cannot be indexed at run time.
+    if (chunk != CHUNKS - (COUNT - start) / CHUNK_SUMS) continue;
 #pragma unroll
-    for (int i = 0; i < CHUNK_ROWS / 2; ++i)
-      first[held_row_step(i) * PITCH + held_column_step(i)] = sums.at[c * CHUNK_ROWS / 2 + i];
+    for (int i = 0; i < CHUNK_SUMS; ++i)
+      first[held_row_step(i) * PITCH + held_column_step(i)] = sums[start + i];
   }
   const int thread = threadIdx.x % WARPGROUP;
   if (COLUMN_TOTALS) {
-    const int total = sums.half_column_total + __shfl_xor_sync(~0u, sums.half_column_total, 1);
-    if (thread % 2 == 0) desk[desk_slot(COLUMN_TOTALS_ROW, thread / 2)] = total;
+    const int total = totals.half_column + __shfl_xor_sync(~0u, totals.half_column, 1);
+    if (thread % 2 == 0) own_desk[desk_slot(COLUMN_TOTALS_ROW, thread / 2)] = total;
   }
 #pragma unroll
-  for (int i = 0; i < Sums::ROWS_A_THREAD; ++i) {
+  for (int i = 0; i < Totals::ROWS; ++i) {
     const u32 row = thread + i * WARPGROUP - chunk * CHUNK_ROWS;
-    if (ROW_TOTALS && row < CHUNK_ROWS) desk[ROW_TOTALS_ROW * PITCH + row] = sums.row_totals[i];
+    if (ROW_TOTALS && row < CHUNK_ROWS) own_desk[ROW_TOTALS_ROW * PITCH + row] = totals.rows[i];
   }
 }
 
@@ -72,51 +74,62 @@ FUNCTION void store_run(bool wanted, u8* address, const Real* values) {
   store_if<RUN * DST_BYTES>(wanted, address, words);
 }
 
-// The blocks that split K take turns at the passes.
-FUNCTION bool is_mine(int chunk, int pass) { return (chunk * PASSES + pass) % SPLIT == split_rank(); }
+FUNCTION int chunks_of(const Tile& tile) {
+  return ceil_div(min(tile.row_end - tile.row, TILE_ROWS), CHUNK_ROWS);
+}
 
 FUNCTION void fetch_first(const Args& args, const Tile& tile, Inputs& inputs) {
   fetch_for_tile(args, tile, inputs);
-  fetch_for_chunk(args, tile, tile.row, inputs);
+#pragma unroll
+  for (int pass = 0; pass < PASSES; ++pass) fetch_for_pass(args, tile, tile.row, pass, inputs);
 }
 
-FUNCTION void finish(const Args& args, const Tile& tile, int warpgroup, const Sums& sums, Inputs& next) {
-  Sum* own_desk = desk<Sum>(warpgroup);
-  const Sum* first = own_desk + desk_slot(own_row(0), own_column(0));
-  const int chunks = ceil_div(min(tile.row_end - tile.row, TILE_ROWS), CHUNK_ROWS);
+FUNCTION void finish_pass(const Args& args, const Tile& tile, int chunk, int pass,
+                          const Sum* own_desk, const Inputs& inputs) {
+  Sum sums[OWN_COLUMNS], column_totals[OWN_COLUMNS] = {}, row_total = 0;
+  take_row(own_desk + desk_slot(own_row(0), own_column(0)) + pass * PASS_ROWS * PITCH, sums);
+  if (COLUMN_TOTALS) take_row(own_desk + desk_slot(COLUMN_TOTALS_ROW, own_column(0)), column_totals);
+  if (ROW_TOTALS) take<1>(own_desk + ROW_TOTALS_ROW * PITCH + own_row(pass), &row_total);
+  Real results[OWN_COLUMNS];
+#pragma unroll
+  for (int i = 0; i < OWN_COLUMNS; ++i)
+    results[i] = evaluate(args, inputs, pass, i, sums[i], row_total, column_totals[i]);
+
+  const u32 row = u32(tile.row) + chunk * CHUNK_ROWS + own_row(pass);
+  const u32 column = u32(tile.column) + own_column(0);
+  u8* address = dst_address(args, tile.batch, row, column);
+#pragma unroll
+  for (int i = 0; i < OWN_COLUMNS; i += RUN) {
+    const bool inside = row < tile.row_end && column + own_column_step(i) < args.n;
+    store_run(inside, address + own_column_step(i) * DST_BYTES, results + i);
+  }
+}
+
+// Takes the chunk on the desk to dst, and replaces `inputs` with those of the next chunk.
+// `meanwhile` is called before each pass.
+template <class Meanwhile>
+FUNCTION void finish_chunk(const Args& args, const Tile& tile, int chunk, int warpgroup,
+                           Inputs& inputs, Meanwhile meanwhile) {
+  if (SPLIT > 1) sync_cluster();
+  else sync_warpgroup(warpgroup);
+#pragma unroll
+  for (int pass = 0; pass < PASSES; ++pass) {
+    if ((chunk * PASSES + pass) % SPLIT == split_rank()) {  // the blocks that split K take turns
+      meanwhile();
+      finish_pass(args, tile, chunk, pass, desk<Sum>(warpgroup), inputs);
+    }
+    if (CHUNKS > 1) fetch_for_pass(args, tile, u32(tile.row) + (chunk + 1) * CHUNK_ROWS, pass, inputs);
+  }
+  if (SPLIT > 1) meet_cluster();  // the stores have used what was read from the other desks
+  else sync_warpgroup(warpgroup);
+}
+
+// The first `chunks` of a tile.
+FUNCTION void finish(const Args& args, const Tile& tile, int chunks, int warpgroup,
+                     const Sums& sums, Inputs& inputs) {
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks; ++chunk) {
-    const int first_row = tile.row + chunk * CHUNK_ROWS;
-    const Inputs inputs = next;
-    if (TILE_ROWS > CHUNK_ROWS && chunk + 1 < chunks)
-      fetch_for_chunk(args, tile, first_row + CHUNK_ROWS, next);
-
-    Sum values[PASSES][OWN_COLUMNS], column_totals[OWN_COLUMNS] = {}, row_totals[PASSES] = {};
-    put_chunk(sums, chunk, own_desk);
-    sync_desks(warpgroup);
-    if (COLUMN_TOTALS) take_row(own_desk + desk_slot(COLUMN_TOTALS_ROW, own_column(0)), column_totals);
-#pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass) {
-      if (!is_mine(chunk, pass)) continue;
-      take_row(first + pass * PASS_ROWS * PITCH, values[pass]);
-      if (ROW_TOTALS) take<1>(own_desk + ROW_TOTALS_ROW * PITCH + own_row(pass), row_totals + pass);
-    }
-    sync_desks(warpgroup);
-
-#pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass) {
-      if (!is_mine(chunk, pass)) continue;
-      Real results[OWN_COLUMNS];
-#pragma unroll
-      for (int i = 0; i < OWN_COLUMNS; ++i)
-        results[i] = evaluate(args, inputs, pass, i, values[pass][i], row_totals[pass], column_totals[i]);
-      const u32 row = u32(first_row) + own_row(pass), column = u32(tile.column) + own_column(0);
-      u8* address = dst_address(args, tile.batch, row, column);
-#pragma unroll
-      for (int i = 0; i < OWN_COLUMNS; i += RUN) {
-        const bool inside = row < tile.row_end && column + own_column_step(i) < args.n;
-        store_run(inside, address + own_column_step(i) * DST_BYTES, results + i);
-      }
-    }
+    put_chunk(sums.at, sums.totals, chunk, warpgroup);
+    finish_chunk(args, tile, chunk, warpgroup, inputs, [] {});
   }
 }

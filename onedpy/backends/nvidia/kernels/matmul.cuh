@@ -3,23 +3,61 @@
 
 // With 128 sums a thread, the consumers need the registers of a whole producer warpgroup.
 constexpr bool REBALANCE = THREADS == (WARPGROUPS + 1) * WARPGROUP;
-constexpr int PRODUCER_REGISTERS = 40, CONSUMER_REGISTERS = 232;
+constexpr int PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = 240;
 
+#if OVERLAPPED_CHUNKS
+// The matrix units would stand idle through each epilogue. So a tile's last chunks are set aside,
+// one on the desk and the rest in spare registers, and finished between the next tile's steps.
+FUNCTION void consume(const Args& args, int warpgroup) {
+  constexpr int EARLY_CHUNKS = CHUNKS - OVERLAPPED_CHUNKS;
+  constexpr int KEPT = (OVERLAPPED_CHUNKS - 1) * CHUNK_SUMS;
+  Ring ring;
+  Sums sums;
+  Tile tile, next;
+  TileWalk walk(args, warpgroup);
+  int started = 0;
+  for (bool more = walk.next(tile); more; tile = next) {
+    Inputs inputs;
+    fetch_first(args, tile, inputs);
+    multiply(args, tile, warpgroup, ring, sums, started);
+    more = walk.next(next);
+    const int chunks = chunks_of(tile);
+    finish(args, tile, more ? min(chunks, EARLY_CHUNKS) : chunks, warpgroup, sums, inputs);
+    const Totals totals = sums.totals;
+    sums.totals = {}, started = 0;
+    if (!more || chunks <= EARLY_CHUNKS) continue;
+
+    Sum kept[KEPT];
+#pragma unroll
+    for (int i = 0; i < KEPT; ++i) kept[i] = sums.at[TILE_ROWS / 2 - KEPT + i];
+    put_chunk(sums.at, totals, EARLY_CHUNKS, warpgroup);
+    pin(kept);
+    pin(sums.at);
+#pragma unroll 1
+    for (int chunk = EARLY_CHUNKS; chunk < chunks; ++chunk) {
+      if (chunk > EARLY_CHUNKS) put_chunk(kept, totals, chunk, warpgroup);
+      finish_chunk(args, tile, chunk, warpgroup, inputs, [&] {
+        if (started < args.steps) multiply_step(started++ == 0, warpgroup, ring, sums);
+      });
+    }
+  }
+  mma_wait<0>();  // none is pending, but the compiler cannot tell
+}
+#else
 FUNCTION void consume(const Args& args, int warpgroup) {
   Ring ring;
   Tile tile;
-  for (TileWalk walk(args); walk.next(tile);) {
-    tile.column += warpgroup * SLAB;
+  for (TileWalk walk(args, warpgroup); walk.next(tile);) {
     Sums sums;
     Inputs inputs;
     if (FETCH_EARLY) fetch_first(args, tile, inputs);
+    pin(sums.at);
     multiply(args, tile, warpgroup, ring, sums);
     if (!FETCH_EARLY) fetch_first(args, tile, inputs);
-    finish(args, tile, warpgroup, sums, inputs);
+    finish(args, tile, chunks_of(tile), warpgroup, sums, inputs);
   }
-  // A block must outlive the releases that its neighbours send it.
-  if (SHARE > 1) meet_cluster();
 }
+#endif
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 #if CLUSTERED
@@ -32,7 +70,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   if (producer) {
     prefetch_map(src);
     prefetch_map(weights);
-    warm_up(args, weights);
   }
   if (threadIdx.x == 0) Ring::init();
   __syncthreads();
@@ -46,5 +83,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   } else {
     if (REBALANCE) grow_registers<CONSUMER_REGISTERS>();
     consume(args, warpgroup);
+    if (SHARE > 1) meet_cluster();  // a block must outlive the releases that others send it
   }
 }

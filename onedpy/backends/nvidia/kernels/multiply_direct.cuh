@@ -17,42 +17,48 @@ template <bool SIGNED, int PIECES> FUNCTION int add_bytes(int total, const u8* r
 
 // A zero point on one operand multiplies the totals of the other. The consumers have nothing else
 // to do while the matrix units work, so they add those up from the stage.
-FUNCTION void add_totals(const Ring& ring, int warpgroup, Sums& sums) {
+FUNCTION void add_totals(const Ring& ring, int warpgroup, Totals& totals) {
   const int thread = threadIdx.x % WARPGROUP;
 #pragma unroll
   for (int atom = 0; atom < ATOMS; ++atom) {
     if (COLUMN_TOTALS) {
       const u8* column = ring.weights(atom, warpgroup) + thread / 2 * ATOM_BYTES;
       const int first = thread / 2 + thread % 2 * 4;
-      sums.half_column_total = add_bytes<WEIGHTS_SIGNED, 4>(sums.half_column_total, column, first);
+      totals.half_column = add_bytes<WEIGHTS_SIGNED, 4>(totals.half_column, column, first);
     }
 #pragma unroll
-    for (int i = 0; i < Sums::ROWS_A_THREAD; ++i) {
+    for (int i = 0; i < Totals::ROWS; ++i) {
       const int row = thread + i * WARPGROUP;
       if (ROW_TOTALS && row < TILE_ROWS)
-        sums.row_totals[i] = add_bytes<SRC_SIGNED, 8>(sums.row_totals[i], ring.src(atom, row), row);
+        totals.rows[i] = add_bytes<SRC_SIGNED, 8>(totals.rows[i], ring.src(atom, row), row);
     }
   }
   if (COLUMN_TOTALS || ROW_TOTALS) __syncwarp();
 }
 
-FUNCTION void multiply(const Args&, const Tile& tile, int warpgroup, Ring& ring, Sums& sums) {
-  pin(sums.at);
-#pragma unroll 1
-  for (int step = tile.step; step < tile.step_end; ++step, ring.advance()) {
-    const u64 weights = matrix_descriptor(address_of(ring.weights(0, warpgroup)));
-    const u64 src = matrix_descriptor(address_of(ring.src(0)));
-    ring.wait_filled();
-    mma_begin();
+// Starts the wgmmas of one stage, and returns while they run.
+FUNCTION void multiply_step(bool first, int warpgroup, Ring& ring, Sums& sums) {
+  const u64 weights = matrix_descriptor(address_of(ring.weights(0, warpgroup)));
+  const u64 src = matrix_descriptor(address_of(ring.src(0)));
+  ring.wait_filled();
+  mma_begin();
 #pragma unroll
-    for (int i = 0; i < ATOMS * ATOM_MMAS; ++i)
-      mma(sums.at, weights + weights_shift(i), src + src_shift(i), true);
-    mma_commit();
-    mma_wait<1>();
-    if (step > tile.step) Ring::release(ring.previous());
-    add_totals(ring, warpgroup, sums);
-  }
+  for (int i = 0; i < ATOMS * ATOM_MMAS; ++i)
+    mma(sums.at, weights + weights_shift(i), src + src_shift(i), i > 0 || !first);
+  mma_commit();
+  mma_wait<1>();
+  if (!first) Ring::release(ring.previous());
+  add_totals(ring, warpgroup, sums.totals);
+  ring.advance();
+}
+
+// `started` of the tile's steps are under way already.
+FUNCTION void multiply(const Args&, const Tile& tile, int warpgroup, Ring& ring, Sums& sums,
+                       int started = 0) {
+  const int steps = tile.step_end - tile.step;
+#pragma unroll 1
+  for (int step = started; step < steps; ++step) multiply_step(step == 0, warpgroup, ring, sums);
   mma_wait<0>();
   pin(sums.at);
-  if (tile.step_end > tile.step) Ring::release(ring.previous());
+  if (steps > 0) Ring::release(ring.previous());
 }

@@ -104,11 +104,12 @@ FUNCTION u32 widen(const u32* words, int i, Widening with) {
 // type. A thread's two columns, which are 8 apart, go side by side.
 FUNCTION void load_panel(const Args& args, const Tile& tile, int step, Widening* panel) {
   const int column = threadIdx.x % SLAB, n = min(tile.column + column, args.n - 1);
+  const int last_k = min(tile.step_end * STAGE_K, args.k) - 1;
   const int slot = (column & ~15) | (column & 7) << 1 | (column & 8) >> 3;
 #pragma unroll
   for (int i = 0; i < PANEL_GROUPS; i += WARPGROUP / SLAB) {
     const int group = i + threadIdx.x % WARPGROUP / SLAB;
-    const int k = min(step * STAGE_K + group * GROUP_K, args.k - 1);
+    const int k = min(step * STAGE_K + group * GROUP_K, last_k);
     panel[group * SLAB + slot] =
         prepare(weights_scale(args, tile.batch, k, n), weights_zero(args, tile.batch, k, n));
   }

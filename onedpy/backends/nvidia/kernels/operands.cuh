@@ -37,16 +37,13 @@ template <int BITS, bool BY_ROW, bool BY_COLUMN, bool IN_RUNS> struct Held {
   typename Code<BITS>::Type singles[ROWS][COLUMNS];
 
   template <class Offset>
-  METHOD void fetch(const u8* base, const Tile& tile, int row, int n, Offset offset) {
+  METHOD void fetch(const u8* base, const Tile& tile, u32 row, int pass, u32 n, Offset offset) {
 #pragma unroll
-    for (int pass = 0; pass < ROWS; ++pass) {
-#pragma unroll
-      for (int i = 0; i < COLUMNS; i += STEP) {
-        const u64 at = offset(min(u32(row) + own_row(pass), tile.row_end - 1u),
-                              min(u32(tile.column) + own_column(i), u32(n) - STEP));
-        if (IN_RUNS) runs[pass][i / STEP] = *reinterpret_cast<const Run*>(base + at * (BITS / 8));
-        else singles[pass][i] = load_code<BITS>(base, at);
-      }
+    for (int i = 0; i < COLUMNS; i += STEP) {
+      const u64 at = offset(min(row + own_row(pass), tile.row_end - 1u),
+                            min(u32(tile.column) + own_column(i), n - STEP));
+      if (IN_RUNS) runs[pass][i / STEP] = *reinterpret_cast<const Run*>(base + at * (BITS / 8));
+      else singles[pass][i] = load_code<BITS>(base, at);
     }
   }
 
@@ -91,6 +88,13 @@ PACK_FP8(pack_f8_e4m3, "e4m3")
 PACK_FP8(pack_f8_e5m2, "e5m2")
 PACK_BYTES(pack_s8, "s8")
 PACK_BYTES(pack_u8, "u8")
+
+// One special-function instruction. Its error is small beside 1, but not beside a result near 0.
+FUNCTION float rough_logistic(float x) {
+  float tanh;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(0.5f * x));
+  return fmaf(tanh, 0.5f, 0.5f);
+}
 
 // Two special-function instructions, and good to a few units in the last place.
 FUNCTION float fast_logistic(float x) {

@@ -27,14 +27,16 @@ FUNCTION void sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(WARPGROUP) : "memory");
 }
 
-// Waits for the threads of the cluster that have not exited.
-FUNCTION void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
-}
-
-// The same, without waiting for this thread's stores to become visible.
+// Waits for the threads of the cluster that have not exited. It orders no memory.
 FUNCTION void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same, and each block then sees what the others stored in their own shared memory. A full
+// release would also wait for global memory, which takes about a microsecond.
+FUNCTION void sync_cluster() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  meet_cluster();
 }
 
 // Where `address` lies in the shared memory of the cluster's block `rank`.
@@ -53,7 +55,7 @@ template <class T> FUNCTION const T* in_block(const T* pointer, int rank) {
 // A store under a predicate, where the compiler would branch and so part the work on either side.
 #define STORE_IF(type, values, ...)                                                       \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global." type " [%1], " values "; }" \
-               ::"r"(u32(wanted)), "l"(address), __VA_ARGS__ : "memory")
+               ::"r"(u32(wanted)), "l"(address), __VA_ARGS__)
 template <int BYTES> FUNCTION void store_if(bool wanted, u8* address, const u32 (&w)[4]) {
   if (BYTES == 1) STORE_IF("u8", "%2", "r"(w[0]));
   if (BYTES == 2) STORE_IF("u16", "%2", "r"(w[0]));
@@ -97,12 +99,6 @@ FUNCTION void barrier_wait(u32 barrier, u32 parity) {
 
 FUNCTION void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-}
-
-FUNCTION void prefetch_box(const TensorMap& map, int x, int y, int z) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
-               "r"(x), "r"(y), "r"(z)
-               : "memory");
 }
 
 // Copies one box of a tensor and counts its bytes on `barrier`. What is out of bounds reads as 0.

@@ -82,26 +82,15 @@ FUNCTION int src_shift(int i, int row = 0) {
   return (i / ATOM_MMAS * SRC_BOX_BYTES + row * ATOM_BYTES + i % ATOM_MMAS * MMA_BYTES) / 16;
 }
 
-FUNCTION int weights_y(const Tile& tile) { return PACKED ? tile.column / SLAB : tile.column; }
-
-// Starts the first weights on their way from DRAM while the previous grid finishes. L2 is
-// coherent, so this is harmless even if that grid is still writing them.
-FUNCTION void warm_up(const Args& args, const TensorMap& weights) {
-  Tile tile;
-  if (GROUPED || !TileWalk(args).next(tile)) return;
-  const int plane = weights_plane(args, tile.batch);
-  const int end = min(tile.step_end, tile.step + WARM_STEPS);
-  for (int box = tile.step * WEIGHT_BOXES; box < end * WEIGHT_BOXES; ++box)
-    prefetch_box(weights, box * WEIGHT_BOX_X, weights_y(tile), plane);
-}
-
 // The producer: one thread, which runs ahead into the next tile during the consumers' epilogue.
 FUNCTION void produce(const Args& args, const TensorMap& weights, const TensorMap& src) {
   Ring ring;
   Tile tile;
-  for (TileWalk walk(args); walk.next(tile);) {
+  for (TileWalk walk(args, 0); walk.next(tile);) {
     const int weights_z = weights_plane(args, tile.batch), src_z = src_plane(args, tile.batch);
+    const int weights_y = PACKED ? tile.column / SLAB : tile.column;
     const int row = share_rank() * (TILE_ROWS / SHARE);
+#pragma unroll 1
     for (int step = tile.step; step < tile.step_end; ++step, ring.advance()) {
       const u32 filled = Ring::filled(ring.stage);
       ring.wait_drained();
@@ -109,7 +98,7 @@ FUNCTION void produce(const Args& args, const TensorMap& weights, const TensorMa
 #pragma unroll
       for (int box = 0; box < WEIGHT_BOXES; ++box) {
         const int x = (step * WEIGHT_BOXES + box) * WEIGHT_BOX_X;
-        load_box(address_of(ring.weights(box)), filled, weights, x, weights_y(tile), weights_z);
+        load_box(address_of(ring.weights(box)), filled, weights, x, weights_y, weights_z);
       }
 #pragma unroll
       for (int atom = 0; atom < ATOMS; ++atom) {

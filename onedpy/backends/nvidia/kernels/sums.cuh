@@ -3,13 +3,17 @@
 // The matrix units compute the transpose of dst. The weights are on wgmma's fixed side of 64, which
 // may come from registers, and the rows are on the side that shrinks to fit a small M.
 
-struct Sums {
-  static constexpr int ROWS_A_THREAD = (TILE_ROWS + WARPGROUP - 1) / WARPGROUP;
+// Of the stored integers along K, for zero points.
+struct Totals {
+  static constexpr int ROWS = (TILE_ROWS + WARPGROUP - 1) / WARPGROUP;
 
+  int half_column = 0;  // two neighbouring threads share a column
+  int rows[ROWS] = {};
+};
+
+struct Sums {
   Sum at[TILE_ROWS / 2] = {};
-  // Totals along K, for zero points. Two neighbouring threads share a column.
-  int half_column_total = 0;
-  int row_totals[ROWS_A_THREAD] = {};
+  Totals totals;
 };
 
 // The place in the slab of this thread's `at[0]`, and how far `at[i]` is from it.

@@ -23,8 +23,9 @@ struct Tile {
 // Clusters take tiles in turn. The producer and the consumers each walk the same sequence.
 class TileWalk {
  public:
-  METHOD explicit TileWalk(const Args& args)
-      : args(args), columns(ceil_div(args.n, SHARE * TILE_COLUMNS)) {}
+  // A consumer sees the columns of its own slab.
+  METHOD TileWalk(const Args& args, int slab)
+      : args(args), slab(slab), columns(ceil_div(args.n, SHARE * TILE_COLUMNS)) {}
 
   METHOD bool next(Tile& tile) {
     if (!find_batch()) return false;
@@ -33,7 +34,7 @@ class TileWalk {
     tile.batch = batch;
     tile.row = first_row + (band * BAND + within % height) * TILE_ROWS;
     tile.row_end = row_end;
-    tile.column = (within / height * SHARE + share_rank()) * TILE_COLUMNS;
+    tile.column = (within / height * SHARE + share_rank()) * TILE_COLUMNS + slab * SLAB;
     tile.step = args.steps * split_rank() / SPLIT;
     tile.step_end = args.steps * (split_rank() + 1) / SPLIT;
     index += gridDim.x / CLUSTER;
@@ -64,6 +65,7 @@ class TileWalk {
   }
 
   const Args& args;
+  const int slab;
   const u32 columns;
   u32 index = blockIdx.x / CLUSTER;
   int batch = GROUPED ? -1 : 0;
