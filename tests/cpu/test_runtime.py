@@ -1,0 +1,152 @@
+"""Threads, start-up costs, and what memory the kernels touch."""
+
+import ctypes
+import mmap
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import onedpy as od
+from onedpy.backends.cpu.jit.compiler import build
+from onedpy.backends.cpu.threads import get_num_threads, set_num_threads
+from tests.cpu.test_kernels import MATMULS, REORDERS
+from tests.support import Matmul, Param, Reorder, Trial, run_python
+
+SQUARE = """
+import os, sys, threading
+import numpy as np
+import onedpy as od
+
+def square(n):
+    cpu, desc = od.Engine("cpu"), od.MemoryDesc((n, n), "f32")
+    a, c = np.ones((n, n), np.float32), np.zeros((n, n), np.float32)
+    primitive = od.matmul_pd(cpu, desc, desc, desc).create()
+    primitive.execute(od.Stream(cpu), {"src": a, "weights": a, "dst": c})
+    assert (c == n).all()
+"""
+
+
+def test_a_tiny_problem_never_loads_the_compiler():
+    run_python(
+        SQUARE
+        + """
+assert not any(name.startswith("llvmlite") for name in sys.modules)
+square(32)
+assert "llvmlite.binding" not in sys.modules
+"""
+    )
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_the_environment_sets_the_thread_count_and_a_forked_child_gets_workers_of_its_own():
+    run_python(
+        SQUARE
+        + """
+square(256)
+assert threading.active_count() == 3
+if os.fork() == 0:
+    square(256)
+    os._exit(threading.active_count())
+assert os.waitstatus_to_exitcode(os.wait()[1]) == 3
+""",
+        env={"ONEDPY_NUM_THREADS": "3"},
+    )
+
+
+@pytest.mark.parametrize("count", [0, -1, 2.0, "2", 10**6])
+def test_a_bad_thread_count_is_refused(count, monkeypatch):
+    set_num_threads(3)
+    with pytest.raises(od.InvalidArgument, match="thread count"):
+        set_num_threads(count)
+    assert get_num_threads() == 3
+    set_num_threads(None)
+    monkeypatch.setenv("ONEDPY_NUM_THREADS", f"{count!r}")
+    with pytest.raises(od.InvalidArgument, match="ONEDPY_NUM_THREADS"):
+        get_num_threads()
+
+
+def test_more_threads_than_were_booked_for_stay_within_the_scratchpad(cpu, best):
+    trial = Trial(cpu, MATMULS["f32"], "150x300:300x700")
+    pd = trial.pd(best)
+    set_num_threads(min(4 * get_num_threads(), 64))
+    trial.run(pd)
+
+
+def test_python_threads_contend_for_the_pool(cpu, best):
+    set_num_threads(4)
+    desc = od.MemoryDesc((200, 200), "f32")
+    primitive = od.matmul_pd(cpu, desc, desc, desc, impl=best).create()
+
+    def work(seed):
+        stream, a = od.Stream(cpu), np.ones(desc.dims, np.float32)
+        b, c = np.empty_like(a), np.empty_like(a)
+        for i in range(seed, seed + 100):
+            b.fill(i)
+            primitive.execute(stream, {"src": a, "weights": b, "dst": c})
+            assert (c == 200 * i).all()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(0, 400, 100)))
+
+
+@pytest.mark.parametrize(
+    ("case", "shape"),
+    [
+        (MATMULS["s8 × u4 in groups"].but(runtime="M"), "{}x200:200x83"),
+        (MATMULS["MXFP8"].but(runtime="M"), "{}x200:200x83"),
+        (Reorder("bf16:s8", scales={"dst": Param(0, dynamic=True)}, runtime="a"), "{}x200"),
+    ],
+)
+def test_a_new_m_compiles_nothing(cpu, best, case, shape):
+    pd = case.pd(cpu, shape.format(2), best)
+    primitive, built = pd.create(), build.cache_info().misses
+    for m in (1, 2, 5, 16, 200):
+        Trial(cpu, case, shape.format(m)).run(pd, primitive)
+    assert build.cache_info().misses == built
+
+
+@pytest.mark.parametrize("layout", ["any", "ab", "ba"])
+def test_the_scratchpad_does_not_grow_with_the_weights(cpu, layout):
+    case = MATMULS["GPTQ"].but(layouts=f":{layout}:")
+    sizes = {case.pd(cpu, f"16x4096:4096x{n}").desc("scratchpad").size for n in (16384, 65536)}
+    assert len(sizes) == 1
+
+
+def test_fine_groups_fall_to_floats_unless_the_sums_must_be_exact(cpu, best):
+    fine = {"weights": Param((0, 1), None, (4, 1))}
+    assert Matmul("s8:s8:f32", scales=fine).pd(cpu, "99x99:99x99").impl == best
+    pd = Matmul("s8:s8:s32", zero_points=fine).pd(cpu, "99x99:99x99")
+    assert (pd.impl, pd.declined[best]) == ("cpu:ref", "zero points change within 16 elements of K")
+
+
+def at_the_end_of_a_page(memory):
+    """A copy with nothing readable after it."""
+    size = memory.desc.size
+    end = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    block = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
+    block[end - size : end] = memory.read_bytes()
+    guard = ctypes.c_void_p(block.ctypes.data + end)
+    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    return od.Memory(memory.desc, memory.engine, block[end - size : end])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("name", [*MATMULS, *REORDERS])
+def test_no_kernel_reads_past_an_argument(cpu, stream, best, name):
+    """It would end the process."""
+    case, shapes = (
+        (MATMULS[name], ["1x136:136x128", "7x131:131x83", "7x8:8x1"])
+        if name in MATMULS
+        else (REORDERS[name], ["70x67", "64x64", "1x3"])
+    )
+    for shape in shapes:
+        trial = Trial(cpu, case, shape)
+        pd = trial.pd(best)
+        args, _ = trial.bind(pd)
+        guarded = {key: at_the_end_of_a_page(m) if m.desc.size else m for key, m in args.items()}
+        for arguments in (args, guarded):
+            pd.create().execute(stream, arguments)
+        np.testing.assert_array_equal(guarded["dst"].read_bytes(), args["dst"].read_bytes())
