@@ -37,6 +37,8 @@ class SyclDevice(KernelDevice):
         super().__init__(index)
         self.native = _find(index)
         self.name = self.native.name.strip()
+        self.lanes = self.native.native_vector_width_float
+        """Of a CPU's vector of floats."""
         self.dlpack_device = DLPACK_ONEAPI, index
         try:
             self._transfers = dpctl.SyclQueue(self.native)
@@ -44,7 +46,8 @@ class SyclDevice(KernelDevice):
             raise BackendError(f"{self.name} gives no queue: {error}") from error
         self.context = self._transfers.sycl_context
         self._queues = Queues(self)
-        self._placeholder = self.allocate(1).owner
+        self.spare_bytes = self.allocate(1).owner, self.allocate(1).owner
+        """For commands that need an address, and no data."""
 
     def allocate(self, size: int, *, zeroed: bool = True) -> Buffer:
         try:
@@ -122,7 +125,7 @@ class SyclDevice(KernelDevice):
         sizes: Sequence[int],
     ) -> Launch:
         # An empty tensor may have any address, but dpctl passes only those of allocations.
-        arguments = [self._at(address) or self._placeholder for address in pointers]
+        arguments = [self._at(address) or self.spare_bytes[0] for address in pointers]
         arguments += map(ctypes.c_longlong, sizes)
         grid, group = [blocks * threads], [threads]
 

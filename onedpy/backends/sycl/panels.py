@@ -28,9 +28,8 @@ class PanelMatmul(GenericMatmul):
 
     def __init__(self, device: SyclDevice, problem: Matmul) -> None:
         super().__init__(device, problem)
-        self.lanes = device.native.native_vector_width_float
         require(device.native.is_cpu, "the device is not a CPU")
-        require(self.lanes in ROWS_BY_LANES, "the CPU has neither AVX2 nor AVX-512")
+        require(device.lanes in ROWS_BY_LANES, "the CPU has neither AVX2 nor AVX-512")
 
     def kernels(self, problem: Matmul) -> Sequence[Step]:
         builder = Builder(self.device, problem)
@@ -38,7 +37,8 @@ class PanelMatmul(GenericMatmul):
         return [tiled(builder, problem, self._tiling(problem))]
 
     def _tiling(self, problem: Matmul) -> Tiling:
-        width, strip = BYTES[sum_type(problem)], ROWS_BY_LANES[self.lanes]
+        lanes = self.device.lanes
+        width, strip = BYTES[sum_type(problem)], ROWS_BY_LANES[lanes]
         for rows, columns, depth in BLOCKINGS:
             elements = strip * depth + depth * columns + rows * columns
             if elements * width > self.device.native.local_mem_size:
@@ -51,7 +51,7 @@ class PanelMatmul(GenericMatmul):
                 "factor_t": factor,
                 "ACCUMULATE": "fma" if factor == "float" else "MULTIPLY_ADD",
             }
-            return Tiling(self.name, TEMPLATE, rows, columns, self.lanes, constants)
+            return Tiling(self.name, TEMPLATE, rows, columns, lanes, constants)
         raise Decline("the device has too little local memory")
 
 

@@ -6,11 +6,14 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dpctl
 
-from onedpy.runtime.device import Device, Launch, Marker, Queue
+from onedpy.runtime.device import Launch, Marker, Queue
+
+if TYPE_CHECKING:
+    from onedpy.backends.sycl.device import SyclDevice
 
 KEPT_QUEUES = 64
 """So many borrowed queues outlive their streams, so that wrapping one again costs nothing."""
@@ -30,7 +33,9 @@ class SyclMarker(Marker):
 class OrderedQueue(Queue):
     """A `dpctl.SyclQueue`. If it is out of order, as dpctl's are by default, barriers order it."""
 
-    def __init__(self, device: Device, native: Any) -> None:
+    device: SyclDevice
+
+    def __init__(self, device: SyclDevice, native: Any) -> None:
         super().__init__(device, native)
         self._is_in_order = native.is_in_order
 
@@ -54,13 +59,16 @@ class OrderedQueue(Queue):
 
     def wait_for(self, marker: Marker) -> None:
         assert isinstance(marker, SyclMarker)
-        self.native.submit_barrier([marker.event])
+        # A copy of one byte that depends on the event. A barrier would be the obvious way, but on
+        # an in-order queue the 2024 runtime ignores a barrier's events.
+        dst, src = self.device.spare_bytes
+        self.run([lambda native: native.memcpy_async(dst, src, 1, [marker.event])])
 
 
 class Queues:
     """Those of one device. SYCL cannot wait for a whole device, so this knows them all."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: SyclDevice) -> None:
         self._device = device
         self._natives: dict[int, Any] = {}
         self._queues: weakref.WeakValueDictionary[Any, Queue] = weakref.WeakValueDictionary()

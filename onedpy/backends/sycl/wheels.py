@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import os
 from importlib import metadata
 
@@ -16,9 +18,14 @@ def library(package: str, pattern: str) -> str:
     raise BackendError(f"the package {package} holds no {pattern}: the sycl engine needs Linux")
 
 
+@functools.cache
 def offer_cpu_driver() -> None:
     """Name the wheel's driver to OpenCL's loader, which reads the variable once, when it starts.
 
     The drivers that the system registers, such as a GPU's, are still loaded.
     """
     os.environ.setdefault("OCL_ICD_FILENAMES", library("intel-opencl-rt", "libintelocl.so"))
+    # The loader needs these and has no path to them. Level Zero's adapter would bring them in,
+    # but ONEAPI_DEVICE_SELECTOR may leave that out.
+    for name in ("libintlc.so.5", "libimf.so", "libirng.so", "libsvml.so"):
+        ctypes.CDLL(library("intel-cmplr-lib-rt", name))
