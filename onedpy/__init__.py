@@ -1,6 +1,8 @@
 """oneDNN's programming model in Python: quantised, fused matmuls and reorders."""
 
+from onedpy.backends.cpu.threads import get_num_threads, set_num_threads
 from onedpy.errors import BackendError, Error, InvalidArgument, Unimplemented
+from onedpy.functional import dequantize, matmul, quantize, reorder
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import RUNTIME
@@ -39,8 +41,14 @@ __all__ = [
     "Sum",
     "Unimplemented",
     "ZeroPoints",
+    "dequantize",
     "engines",
+    "get_num_threads",
     "grouped_matmul_pd",
+    "matmul",
     "matmul_pd",
+    "quantize",
+    "reorder",
     "reorder_pd",
+    "set_num_threads",
 ]
