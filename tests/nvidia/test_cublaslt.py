@@ -134,7 +134,7 @@ def test_every_algorithm_that_the_tuner_may_choose(card, name):
     for plan in default.plan.variants(default.nominal_problem):
         program = type(default)(default.operation, plan, default.descs)
         trial.run(pd, od.Primitive(card, program))
-    trial.run(pd)
+    trial.run(pd, pd.create(tune=True))
 
 
 def test_threads_share_a_primitive_but_not_its_bias(card):

@@ -108,6 +108,7 @@ class BlasMatmul(Plan[Dev, Matmul]):
     def _schedule(
         self, mode: Mode, problem: Matmul, scratch: Scratchpad, is_evened: bool
     ) -> list[Step]:
+        """`is_evened` broadcasts both inputs into scratch, so that one call covers any batch."""
         declared = self.problem
         if not mode.orders and (_is_column_major(declared) or _is_column_major(problem)):
             declared, problem = _transposed(declared), _transposed(problem)
@@ -150,7 +151,8 @@ class BlasMatmul(Plan[Dev, Matmul]):
         def sums(role: int, other: int) -> Operand | None:
             if not (zeros[other] or shifts[other]):
                 return None
-            pair = [inputs[role], staging.ones(other, inputs[role])][:: other - role]
+            pair = list(inputs)
+            pair[other] = staging.ones(other, inputs[role])
             dims = (*inputs[role].dims[:-2], pair[A].dims[-2], pair[B].dims[-2])
             name = f"{'ab'[role]}_sums"
             result = staging.accumulator(name, dims)
