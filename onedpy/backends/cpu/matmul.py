@@ -31,7 +31,8 @@ from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.plan import Step, require
 from onedpy.primitives.problem import Matmul, Reorder
 
-MAX_BLOCK_ROWS = 144  # enough to repay the decoding of a block of weights
+BLOCK_ROWS = 144  # enough to repay the decoding of a block of weights
+GATHERED_BLOCK_ROWS = 528  # and to repay packing it first
 PACKED_SRC_BYTES = 4 << 20  # of one thread, unless a single tile of rows needs more
 TASKS_PER_THREAD = 4
 PRODUCTS_PER_THREAD = 1 << 20  # fewer take less time than handing them to another thread
@@ -211,7 +212,7 @@ class Builder:
 
         row_bytes = round_up(problem.k, self.block_length) * WORD // self.arithmetic.depth
         fitting = max(PACKED_SRC_BYTES // row_bytes // TILE_ROWS, 1) * TILE_ROWS
-        most = min(fitting, MAX_BLOCK_ROWS)
+        most = min(fitting, GATHERED_BLOCK_ROWS if "gather" in self.callees else BLOCK_ROWS)
         runs, panels = all_rows // run_rows, ceil_div(problem.n, PANEL)
         wanted = TASKS_PER_THREAD * min(seats, threads.get_num_threads())
         blocks = max(ceil_div(run_rows, most - extra), ceil_div(wanted, runs * panels))

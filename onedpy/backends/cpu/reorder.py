@@ -7,16 +7,15 @@ from collections.abc import Sequence
 
 from onedpy.backends.cpu.isa import Isa
 from onedpy.backends.cpu.jit.code import F32, I32, I64, Type
-from onedpy.backends.cpu.kernels.boxes import READ_AHEAD
 from onedpy.backends.cpu.kernels.measure import Measure, emit_measure
 from onedpy.backends.cpu.kernels.move import TILE, Move, emit_move
-from onedpy.backends.cpu.kernels.tensor import LANES, Access, Fields, Tensor, as_words
+from onedpy.backends.cpu.kernels.tensor import LANES, READ_AHEAD, Access, Fields, Tensor, as_words
 from onedpy.backends.cpu.steps import Compiled, Parallel, seats_for
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.layout import ceil_div, round_up
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives import epilogue
-from onedpy.primitives.operand import Operand
+from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.plan import Step, require
 from onedpy.primitives.problem import Arithmetic, Reorder
 
@@ -31,7 +30,22 @@ class CompiledReorder(Compiled[Reorder]):
 
 def steps(isa: Isa, problem: Reorder) -> list[Step]:
     require(not problem.correction, "it corrects a matmul's sums")
-    return [*([_measure(isa, problem)] if problem.dynamic else []), _move(isa, problem)]
+    if problem.dynamic:
+        return [_measure(isa, problem), _move(isa, problem)]
+    return [_move(isa, _in_words(problem) or problem)]
+
+
+def _in_words(problem: Reorder) -> Reorder | None:
+    """The packing of weights whose 32-bit words are ready made, as a copy of those."""
+    desc = problem.dst.desc
+    axis, per_word = _by_stride(desc)[-1], 32 // desc.dtype.bits
+    is_whole = desc.dims[axis] % per_word == desc.padded_dims[axis] % per_word == 0
+    if not (problem.is_copy and is_whole and desc.axes[axis].blocks[:1] == ((per_word, 1),)):
+        return None
+    src, dst = as_words(problem.src.data, axis), as_words(problem.dst.data, axis)
+    if problem.offsets or not (src and dst):
+        return None
+    return Reorder(src=Quantized(src), dst=Quantized(dst))
 
 
 def _move(isa: Isa, problem: Reorder) -> Step:

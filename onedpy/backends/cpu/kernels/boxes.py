@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from onedpy.backends.cpu.jit.code import I32, I64, Code, Index, Value
 from onedpy.backends.cpu.kernels.tensor import Tensor, unravel
 
-READ_AHEAD = 1024  # elements between a sequential read and its prefetch
-
 
 def live_extents(code: Code, rank: int, offsets: Tensor | None) -> list[Value]:
     """The logical dims. With experts, the rows end where the last expert's do."""

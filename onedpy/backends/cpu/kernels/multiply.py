@@ -7,6 +7,7 @@ consecutive work along K: one *step*. A word of the sums is one f32 or s32.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 from onedpy.backends.cpu.isa import AVX2, AVX512, Isa
 from onedpy.backends.cpu.jit.code import (
@@ -98,25 +99,22 @@ def emit_multiply(arithmetic: Arithmetic) -> Code:
     code = Code(arithmetic.isa, (POINTER, POINTER, POINTER, I64, I64, I64, I64, POINTER, I64))
     src, weights, sums, rows, columns, steps, fresh, ahead, ahead_size = code.arguments
     lanes, width = arithmetic.isa.lanes, arithmetic.width
-    vectors, row_bytes = width // lanes, arithmetic.block_steps * WORD
-    kind = vector(arithmetic.element, lanes)
-    fetches = UNROLL * vectors // 4  # of an iteration
+    kind, row_bytes = vector(arithmetic.element, lanes), arithmetic.block_steps * WORD
+    fetches = width // lanes  # prefetches in an iteration
     tiles = (rows + (TILE_ROWS - 1)) // TILE_ROWS * ((columns + (width - 1)) // width)
     pace = code.min(ahead_size // (tiles * steps // UNROLL * fetches) + 1, CACHE_LINE)
 
-    def emit_tile(height: int, a: Value, b: Value, c: Value, ahead: Value) -> Value:
+    def emit_tile(height: int, vectors: int, a: Value, b: Value, c: Value, ahead: Value) -> Value:
         carry = [a, b, a.at(TILE_ROWS * row_bytes), ahead]
         carry += arithmetic.zeros(code, height * vectors)
         for _ in code.loop(0, steps, UNROLL, carry):
             a, b, next_a, ahead, *tile = carry
             for step in range(UNROLL):
-                columns = [
-                    b.at((step * width + v * lanes) * WORD).load(kind) for v in range(vectors)
-                ]
+                line = [b.at((step * width + v * lanes) * WORD).load(kind) for v in range(vectors)]
                 for row in range(height):
                     scalar = a.at(row * row_bytes + step * WORD).load(kind.element).splat(lanes)
-                    for i, column in enumerate(columns, row * vectors):
-                        tile[i] = arithmetic.multiply_add(scalar, column, tile[i])
+                    for i, operand in enumerate(line, row * vectors):
+                        tile[i] = arithmetic.multiply_add(scalar, operand, tile[i])
                 if step % (UNROLL // fetches) == 0:
                     ahead.prefetch(2)
                     ahead = ahead.at(pace)
@@ -127,19 +125,24 @@ def emit_multiply(arithmetic: Arithmetic) -> Code:
         add_to_sums(code, c, carry[4:], vectors, fresh)
         return carry[3]
 
-    def emit_any_tile(height: int, left: Value, *places: Value) -> Value:
-        if height == 1:
-            return emit_tile(1, *places)
-        return code.branch(
-            left >= height,
-            lambda: emit_tile(height, *places),
-            lambda: emit_any_tile(height - 1, left, *places),
-        )
+    def emit_fitting(
+        shapes: list[tuple[int, int]], row: Value, column: Value, ahead: Value
+    ) -> Value:
+        """The first shape that stays within the rows and covers the columns, or else the last."""
+        (height, vectors), *others = shapes
+        a, b = src.at(row * row_bytes), weights.at(column * steps * WORD)
+        c = sums.at(row * PANEL_BYTES + column * WORD)
+        emit = partial(emit_tile, height, vectors, a, b, c, ahead)
+        if not others:
+            return emit()
+        fits = (rows - row >= height) & (code.min(columns - column, width) <= vectors * lanes)
+        return code.branch(fits, emit, partial(emit_fitting, others, row, column, ahead))
 
+    # Besides every height, narrow tiles: N may be far smaller than a panel.
+    shapes = [(TILE_ROWS, vectors) for vectors in range(1, width // lanes)]
+    shapes += [(height, width // lanes) for height in range(TILE_ROWS, 0, -1)]
     cursor = [ahead]
     for column in code.loop(0, columns, width, cursor):
         for row in code.loop(0, rows, TILE_ROWS, cursor):
-            a, b = src.at(row * row_bytes), weights.at(column * steps * WORD)
-            c = sums.at(row * PANEL_BYTES + column * WORD)
-            cursor[0] = emit_any_tile(TILE_ROWS, rows - row, a, b, c, cursor[0])
+            cursor[0] = emit_fitting(shapes, row, column, cursor[0])
     return code

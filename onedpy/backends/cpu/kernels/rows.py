@@ -22,7 +22,14 @@ from onedpy.backends.cpu.jit.code import (
 )
 from onedpy.backends.cpu.kernels import formats
 from onedpy.backends.cpu.kernels.multiply import PANEL, PANEL_BYTES, WORD, Arithmetic
-from onedpy.backends.cpu.kernels.tensor import LANES, Tensor, apply, lanes_below, unravel
+from onedpy.backends.cpu.kernels.tensor import (
+    LANES,
+    READ_AHEAD,
+    Tensor,
+    apply,
+    lanes_below,
+    unravel,
+)
 from onedpy.primitives.epilogue import Stage
 
 TOTALS_PITCH = PANEL * 8  # bytes in a row of folded sums, which may be f64
@@ -75,6 +82,7 @@ def emit_pack(packing: Packing) -> Code:
         for start in code.loop(0, length, segment, cursor):
             total = [code.constant(0, arithmetic.element, LANES)]
             for k in code.loop(start, code.min(start + segment, length), LANES, total):
+                src.prefetch(code, [*index, k + READ_AHEAD])
                 value = src.load(code, [*index, k], length - k, arithmetic.element)
                 total[0] += store(
                     row, k, apply(packing.dequantization, value, [*index, k], length - k)

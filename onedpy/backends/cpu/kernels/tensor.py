@@ -30,6 +30,7 @@ from onedpy.primitives.epilogue import Stage
 from onedpy.primitives.operand import Operand
 
 LANES = 16  # of every elementwise kernel; LLVM splits a vector over narrower registers
+READ_AHEAD = 1024  # elements between a sequential read and its prefetch
 
 
 class Access(Enum):
@@ -265,9 +266,9 @@ def as_words(operand: Operand, axis: int) -> Operand | None:
         Axis(a.stride // count, tuple(Factor(size, stride // count) for size, stride in a.blocks))
         for a in axes
     ]
-    dims = list(desc.dims)
-    dims[axis] = ceil_div(dims[axis], count)
-    return Operand(operand.name, MemoryDesc.from_axes(dims, DataType.s32, axes))
+    dims, padded = list(desc.dims), list(desc.padded_dims)
+    dims[axis], padded[axis] = ceil_div(dims[axis], count), ceil_div(padded[axis], count)
+    return Operand(operand.name, MemoryDesc.from_axes(dims, DataType.s32, axes, padded_dims=padded))
 
 
 def moved(index: Sequence[Index], axis: int, distance: Index) -> list[Index]:
