@@ -6,16 +6,9 @@ import numpy as np
 import pytest
 
 import onedpy as od
-from tests.support import Binary, Eltwise, Matmul, Param, PRelu, Reorder, Select, Trial, named
+from tests.support import W8A8, Binary, Eltwise, Matmul, Param, PRelu, Reorder, Select, Trial, named
 
 SHAPE = "130x256:256x144"
-W8A8 = Matmul(
-    "s8:s8:bf16",
-    "ab:any:ab",
-    bias=Param(1),
-    scales={"src": Param(0), "weights": Param(1)},
-    post_ops=[Eltwise("gelu_tanh")],
-)
 ODD = Matmul("f64:f64:f64", "aB3b:Ab5a:ab", scales={"src": Param((0, 1), groups=(2, 7))})
 
 

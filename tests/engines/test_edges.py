@@ -8,6 +8,7 @@ These are what to run under a memory checker:
 import pytest
 
 from tests.support import (
+    W8A8,
     Binary,
     Eltwise,
     Gaps,
@@ -24,17 +25,11 @@ pytestmark = pytest.mark.sanitize
 
 BOTH = (0, 1)
 LIBRARY = {"scratchpad": "library"}  # which is an exact allocation too
-W8A8 = Matmul(
-    "s8:s8:bf16",
-    "ab:ba:ab",
-    bias=Param(1),
-    scales={"src": Param(0), "weights": Param(1)},
-    post_ops=[Eltwise("gelu_tanh")],
-)
+PLAIN_W8A8 = W8A8.but(layouts="ab:ba:ab")
 
 
 @named(
-    w8a8=W8A8,
+    w8a8=PLAIN_W8A8,
     zero_points=Matmul(
         "u8:u8:s32", "ab:ba:ab", zero_points={"src": Param(0, "u8"), "weights": Param(1, "u8")}
     ),
@@ -63,7 +58,7 @@ def test_matmul(engine, case):
 
 @pytest.mark.engines("cuda")
 def test_large_tiles(engine):
-    check(engine, W8A8.but(options=LIBRARY), "1100x144:144x2056", impl="cuda:")
+    check(engine, PLAIN_W8A8.but(options=LIBRARY), "1100x144:144x2056", impl="cuda:")
 
 
 def test_experts_with_wild_offsets(engine):
@@ -86,4 +81,4 @@ def test_reorder(engine, case):
 
 
 def test_misaligned_pointers(engine):
-    check(engine, W8A8.but(options=LIBRARY), "131x77:77x67", shift=1)
+    check(engine, PLAIN_W8A8.but(options=LIBRARY), "131x77:77x67", shift=1)

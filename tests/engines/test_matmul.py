@@ -3,12 +3,10 @@
 import numpy as np
 import pytest
 
-from tests.support import Binary, Eltwise, Gaps, Matmul, Param, Sum, check
+from tests.support import W8A8, Binary, Eltwise, Gaps, Matmul, Param, Sum, check
 
-ROW_AND_COLUMN = {"src": Param(-2), "weights": Param(-1)}
-W8A8 = Matmul(
-    "s8:s8:bf16", "ab:ba:ab", bias=Param(-1), scales=ROW_AND_COLUMN, post_ops=[Eltwise("gelu_tanh")]
-)
+ROW_AND_COLUMN = W8A8.scales
+PLAIN_W8A8 = W8A8.but(layouts="ab:ba:ab")
 # Whole tiles, ragged tiles with aligned rows, and nothing aligned at all.
 SHAPES = ("128x256:256x128", "20x144:144x48", "131x77:77x67")
 
@@ -104,8 +102,8 @@ def test_padding_is_zero_even_after_exp(engine):
 @pytest.mark.parametrize(
     "case",
     [
+        PLAIN_W8A8,
         W8A8,
-        W8A8.but(layouts="ab:any:ab"),
         Matmul("f8_e4m3:f8_e4m3:bf16", "ab:ba:ab", bias=Param(-1), scales=ROW_AND_COLUMN),
         Matmul("bf16:bf16:bf16", "ab:ba:ab", bias=Param(-1, "bf16")),
         Matmul("f32:f32:f32"),
@@ -121,7 +119,7 @@ def test_sizes_around_the_tiles(engine, case):
 
 @pytest.mark.parametrize(
     "case",
-    [W8A8, Matmul("s8:s8:s32", "ab:ba:ab"), Matmul("f16:f16:f32", "ab:ba:ab")],
+    [PLAIN_W8A8, Matmul("s8:s8:s32", "ab:ba:ab"), Matmul("f16:f16:f32", "ab:ba:ab")],
     ids=lambda case: case.types,
 )
 def test_few_rows_and_a_long_k(engine, case):
@@ -129,7 +127,9 @@ def test_few_rows_and_a_long_k(engine, case):
 
 
 @pytest.mark.engines("cuda")
-@pytest.mark.parametrize("case", [W8A8, Matmul("s8:s8:s32", "ab:ba:ab")], ids=["w8a8", "exact"])
+@pytest.mark.parametrize(
+    "case", [PLAIN_W8A8, Matmul("s8:s8:s32", "ab:ba:ab")], ids=["w8a8", "exact"]
+)
 def test_more_tiles_than_the_device_runs_at_once(engine, case):
     check(engine, case, *mnk((2100, 2312, 272)))
 
@@ -184,7 +184,7 @@ def test_a_column_major_dst_takes_its_bias_along_n(engine):
     check(engine, Matmul("f32:f32:f32", "ab:ab:ba", bias=Param(1)), "48x64:64x48", "5x9:9x13")
 
 
-@pytest.mark.parametrize("case", [W8A8, Matmul("f32:f32:f32")], ids=["w8a8", "f32"])
+@pytest.mark.parametrize("case", [PLAIN_W8A8, Matmul("f32:f32:f32")], ids=["w8a8", "f32"])
 def test_an_empty_dst_is_no_work(engine, case):
     check(engine, case, "0x32:32x16", "16x32:32x0", "0x0:0x0")
 
@@ -195,7 +195,7 @@ def test_an_empty_batch_is_no_work(engine):
 
 def test_k_of_zero_sums_to_zero_and_still_applies_the_epilogue(engine):
     check(engine, Matmul("f32:f32:f32"), "16x0:0x24", expect=0)
-    check(engine, W8A8, "16x0:0x24")
+    check(engine, PLAIN_W8A8, "16x0:0x24")
     case = Matmul("f32:f32:f32", bias=Param(1), post_ops=[Sum(2.0), Binary("mul", Param(0))])
     data = {"bias": 1, "dst": 3, "post_op_1": 0.5}
     check(engine, case, "16x0:0x24", data=data, expect=3.5)

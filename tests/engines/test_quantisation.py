@@ -14,6 +14,15 @@ def linear(types, layouts="ab:ba:ab", **attributes):
     return Matmul(types, layouts, **attributes)
 
 
+ASYMMETRIC_LAYER = linear(
+    "u8:s8:u8",
+    bias=Param(1),
+    scales={"src": Param(), "weights": Param(1), "dst": Param()},
+    zero_points={"src": Param(), "dst": Param(1)},
+    post_ops=[Eltwise("relu")],
+)
+
+
 @named(
     per_tensor=linear("s8:s8:s8", scales={"src": Param(), "weights": Param(), "dst": Param()}),
     fp8_per_tensor=linear(
@@ -56,13 +65,7 @@ def test_scales(engine, case):
             "weights": Param(BOTH, "u4", groups=(64, 1)),
         },
     ),
-    asymmetric_layer=linear(
-        "u8:s8:u8",
-        bias=Param(1),
-        scales={"src": Param(), "weights": Param(1), "dst": Param()},
-        zero_points={"src": Param(), "dst": Param(1)},
-        post_ops=[Eltwise("relu")],
-    ),
+    asymmetric_layer=ASYMMETRIC_LAYER,
 )
 def test_zero_points(engine, case):
     check(engine, case, *SHAPES)
@@ -159,16 +162,9 @@ def test_dynamic_dst_scales(engine, case):
 
 
 def test_dst_is_scaled_after_the_post_ops_and_shifted_last(engine):
-    case = linear(
-        "u8:s8:u8",
-        bias=Param(1),
-        scales={"src": Param(), "weights": Param(1), "dst": Param()},
-        zero_points={"src": Param(), "dst": Param(1)},
-        post_ops=[Eltwise("relu")],
-    )
     data = {"src": 5, "src_zero_points": 2, "src_scales": 0.5, "weights": [1, -1] * 8}
     data |= {"weights_scales": 0.25, "bias": 8, "dst_scales": 4, "dst_zero_points": 100}
-    check(engine, case, "4x32:32x16", data=data, expect=[(12 + 8) / 4 + 100, 100] * 8)
+    check(engine, ASYMMETRIC_LAYER, "4x32:32x16", data=data, expect=[(12 + 8) / 4 + 100, 100] * 8)
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])

@@ -4,6 +4,7 @@ import pytest
 
 import onedpy as od
 from tests.support import (
+    W8A8,
     Binary,
     Eltwise,
     Gaps,
@@ -22,13 +23,7 @@ from tests.support.harness import Buffer
 
 BOTH = (0, 1)
 LAYERS = {
-    "w8a8": Matmul(
-        "s8:s8:bf16",
-        "ab:any:ab",
-        bias=Param(1),
-        scales={"src": Param(0), "weights": Param(1)},
-        post_ops=[Eltwise("gelu_tanh")],
-    ),
+    "w8a8": W8A8,
     "bf16": Matmul("bf16:bf16:bf16", "ab:ba:ab", bias=Param(1, "bf16")),
     "w4a16": Matmul("bf16:s4:bf16", "ab:any:ab", scales={"weights": Param(BOTH, groups=(128, 1))}),
     "blocked": Matmul("s8:s8:s32", "col32_2r_4r4:Ab32a:Ab32a"),
@@ -53,7 +48,7 @@ def test_one_primitive_serves_every_m(engine, case):
             scales={"src": Param(BOTH, groups=(1, 32)), "weights": Param(1)},
             zero_points={"src": Param(0)},
         ),
-        LAYERS["w8a8"].but(layouts="ab:ba:ab"),
+        W8A8.but(layouts="ab:ba:ab"),
     ],
     ids=["f32", "operands", "blocked", "w8a8"],
 )
@@ -100,7 +95,7 @@ def test_reorder(engine, case):
     ("case", "weights"),
     [
         *((case, "4096x256") for case in LAYERS.values()),
-        (LAYERS["w8a8"].but(layouts="ab:ab:ab"), "4096x77"),
+        (W8A8.but(layouts="ab:ab:ab"), "4096x77"),
         (Matmul("f8_e4m3:f8_e4m3:f32", "ab:ba:ab"), "4096x4096"),
         (Matmul("f32:f32:f32", post_ops=[Eltwise("tanh")]), "4096x64"),
         (GroupedMatmul("bf16:bf16:bf16", "ab:acb:ab"), "8x4096x256"),

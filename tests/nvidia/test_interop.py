@@ -10,7 +10,7 @@ import pytest
 
 import onedpy as od
 from tests.support import (
-    Eltwise,
+    W8A8,
     GroupedMatmul,
     Matmul,
     Param,
@@ -219,14 +219,7 @@ NEEDS_SCRATCH = Matmul("bf16:bf16:f8_e4m3", "ab:ba:ab", scales={"dst": Param((),
 
 
 @named(
-    w8a8=Matmul(
-        "s8:s8:bf16",
-        "ab:any:ab",
-        bias=Param(1),
-        scales={"src": Param(0), "weights": Param(1)},
-        post_ops=[Eltwise("gelu_tanh")],
-        runtime="M",
-    ),
+    w8a8=W8A8.but(runtime="M"),
     fp8=Matmul("f8_e4m3:f8_e4m3:f8_e4m3", "ab:ba:ab", scales=SCALARS),
     s8=Matmul("s8:s8:s8", "ab:ba:ab", scales=SCALARS),
     scratch=NEEDS_SCRATCH,

@@ -7,6 +7,7 @@ runs every implementation that takes the problem against the float64 oracle.
 """
 
 from tests.support.cases import (
+    W8A8,
     Binary,
     Eltwise,
     GroupedMatmul,
@@ -29,6 +30,7 @@ from tests.support.harness import (
 from tests.support.layouts import Gaps, Tensor
 
 __all__ = [
+    "W8A8",
     "Binary",
     "Eltwise",
     "Gaps",

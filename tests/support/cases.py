@@ -224,3 +224,13 @@ class GroupedMatmul(Matmul):
         if self.bias:
             tensors["bias"] = replace(tensors["bias"], dims=(experts, n))
         return tensors | {"offsets": Tensor((experts,), "s32")}
+
+
+# The headline layer. Tests that need any typical matmul share it, and so its compiled kernels.
+W8A8 = Matmul(
+    "s8:s8:bf16",
+    "ab:any:ab",
+    bias=Param(-1),
+    scales={"src": Param(-2), "weights": Param(-1)},
+    post_ops=[Eltwise("gelu_tanh")],
+)
