@@ -12,9 +12,12 @@ from onedpy.backends.amd.hipblaslt.matmul import HipblasltMatmul
 from onedpy.backends.amd.rocblas.gemm import Rocblas
 from onedpy.backends.amd.rocblas.matmul import RocblasMatmul
 from onedpy.backends.amd.rocblas.miopen import Miopen
+from onedpy.backends.amd.vendor import Vendor
 from onedpy.backends.codegen.matmul import GenericMatmul
 from onedpy.backends.codegen.reorder import GenericReorder
 from onedpy.primitives.plan import Decline
+
+LIBRARIES: dict[str, type[Vendor]] = {"hipBLASLt": Hipblaslt, "rocBLAS": Rocblas, "MIOpen": Miopen}
 
 
 class HipEngine(HipDevice):
@@ -25,8 +28,7 @@ class HipEngine(HipDevice):
 
     def versions(self) -> dict[str, str]:
         found = super().versions() | {"hip-python": metadata.version("rocm-bindings-hip")}
-        libraries: dict[str, Any] = {"hipBLASLt": Hipblaslt, "rocBLAS": Rocblas, "MIOpen": Miopen}
-        for name, kind in libraries.items():
+        for name, kind in LIBRARIES.items():
             try:
                 found[name] = self.library(kind).version
             except Decline as reason:

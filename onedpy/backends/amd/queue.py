@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from rocm.bindings import hip
 
@@ -13,22 +13,13 @@ from onedpy.runtime.device import Launch, Marker, Queue
 if TYPE_CHECKING:
     from onedpy.backends.amd.device import HipDevice
 
-H = TypeVar("H")
-
 
 class HipStream(int):
-    """A hipStream_t. Its queue's lock guards it, so its handles never serve two threads at once."""
+    """A hipStream_t. Its queue's lock guards it, so only one thread uses its handles."""
 
     def __init__(self, _: int) -> None:
         self.handles: dict[object, Any] = {}
-
-    def handle(self, kind: Callable[[HipDevice, int], H], device: HipDevice) -> H:
-        """This stream's handle of one library, made on first use: each holds device memory."""
-        if kind not in self.handles:
-            with beside_capture():
-                self.handles[kind] = kind(device, int(self))
-        handle: H = self.handles[kind]
-        return handle
+        """By library."""
 
     def capture(self) -> int | None:
         """The id of the graph that the stream is being captured into, if any."""

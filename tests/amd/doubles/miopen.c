@@ -54,6 +54,8 @@ int miopenCreateWithStream(Handle** handle, Stream* stream) {
   return hipMalloc(&(*handle)->own, OWN_MEMORY) ? ALLOC_FAILED : SUCCESS;
 }
 
+int miopenSetStream(Handle* handle, Stream* stream) { return handle->stream = stream, SUCCESS; }
+
 int miopenDestroy(Handle* handle) {
   if (hipFree(handle->own)) abort();
   __atomic_sub_fetch(&double_handles, 1, __ATOMIC_RELAXED);

@@ -12,7 +12,7 @@ from rocm.bindings import hipblas
 from rocm.bindings import hipblaslt as lt
 
 from onedpy.backends.amd.hipblaslt import library
-from onedpy.backends.amd.hipblaslt.library import Algorithm, Attribute, Descriptor, Hipblaslt
+from onedpy.backends.amd.hipblaslt.library import TYPES, Algorithm, Attribute, Descriptor, Hipblaslt
 from onedpy.backends.amd.library import scalar
 from onedpy.backends.amd.queue import HipStream
 from onedpy.backends.blas.gemm import Epilogue, Gemm
@@ -46,14 +46,12 @@ class Call:
         """The operand that each pointer attribute is to point at."""
         if bias := epilogue.bias:
             require(bias.dtype in (gemm.d.dtype, DataType.f32), "the bias is not f32 or like D")
-            self.settings[Attribute.HIPBLASLT_MATMUL_DESC_BIAS_DATA_TYPE] = library.TYPES[
-                bias.dtype
-            ]
+            self.settings[Attribute.HIPBLASLT_MATMUL_DESC_BIAS_DATA_TYPE] = TYPES[bias.dtype]
             self.pointers[Attribute.HIPBLASLT_MATMUL_DESC_BIAS_POINTER] = bias.name
         if gemm.block_scales:
             self._scale(ScaleMode.HIPBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0, *gemm.block_scales)
         elif epilogue.a_scales or epilogue.b_scales:
-            names = (scales and scales.name for scales in (epilogue.a_scales, epilogue.b_scales))
+            names = (s.name if s else None for s in (epilogue.a_scales, epilogue.b_scales))
             self._scale(_scale_mode(gemm), *names)
         a, b, d = (library.layout(matrix, gemm.batch) for matrix in (gemm.a, gemm.b, gemm.d))
         self.layouts = [a, b, d, d]
@@ -93,15 +91,14 @@ class Multiply(Step):
         )
         workspace = addresses[self.workspace], self.algorithm.workspace_size
         arguments = alpha, *a, *b, beta, *c, *d, self.algorithm.opaque, *workspace
-        return lambda stream: library.check(
-            lt.hipblasLtMatmul(self._handle(stream), operation.native, *arguments, stream)
-        )
 
-    def _handle(self, stream: HipStream) -> Any:
-        # No handle can be made during a capture. The heuristic's serves no stream, so it is free.
-        if library.Handle not in stream.handles and stream.capture() is not None:
-            return self.hipblaslt.handle.native
-        return stream.handle(library.Handle, self.hipblaslt.device).native
+        def launch(stream: HipStream) -> None:
+            def call(handle: Any) -> None:
+                library.check(lt.hipblasLtMatmul(handle, operation.native, *arguments, stream))
+
+            self.hipblaslt.enqueue(stream, call)
+
+        return launch
 
 
 def _operation(transposed: bool) -> Any:

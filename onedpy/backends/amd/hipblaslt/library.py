@@ -10,18 +10,16 @@ from typing import Any, NamedTuple
 from rocm.bindings import hip, hipblas
 from rocm.bindings import hipblaslt as lt
 
-from onedpy.backends.amd import runtime
 from onedpy.backends.amd.device import HipDevice
 from onedpy.backends.amd.library import Unusable, load
+from onedpy.backends.amd.vendor import Vendor
 from onedpy.backends.blas.gemm import Matrix
 from onedpy.errors import BackendError
 from onedpy.memory.dtypes import DataType
 
-OLDEST = (1, 0)
-"""That of ROCm 7. Earlier ones number their attributes differently, and have no scale modes."""
+OLDEST = 1
+"""The major version in ROCm 7. Earlier ones have no scale modes, and other epilogues."""
 CARDS = ("gfx90a", "gfx942", "gfx950", "gfx11", "gfx12")
-HANDLE_BYTES = 32 << 20
-"""More than a handle allocates."""
 
 Attribute = lt.hipblasLtMatmulDescAttributes_t
 Compute = hipblas.hipblasComputeType_t
@@ -66,20 +64,6 @@ def check(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
-class Handle:
-    """A hipblasLtHandle_t. Kernels that split K meet in its memory, so each stream needs one."""
-
-    def __init__(self, device: HipDevice, _: int = 0) -> None:
-        # hipblasLtCreate ends the process if its hipMalloc or its hipMemset fails, as they do when
-        # memory is short or a graph is being captured. Fail first, with an exception.
-        trial = device.allocate(HANDLE_BYTES, zeroed=False)
-        runtime.check(hip.hipMemset(trial.address, 0, 1))
-        del trial
-        self.native = check(lt.hipblasLtCreate())
-        device.release_with(self, lt.hipblasLtDestroy, self.native)
-        runtime.check(hip.hipStreamSynchronize(0))  # where it zeroes that memory
-
-
 class Descriptor:
     def __init__(self, created: Any, set_attribute: Any, destroy: Callable[[Any], Any]) -> None:
         self.native, self._set = check(created), set_attribute
@@ -115,20 +99,26 @@ def operation(accumulator: DataType, tf32: bool) -> Descriptor:
     )
 
 
-class Hipblaslt:
-    """The library on one device."""
-
+class Hipblaslt(Vendor):
     def __init__(self, device: HipDevice) -> None:
         if not device.arch.startswith(CARDS):
             raise Unusable(f"hipBLASLt does not support {device.arch}")
         load("hipblaslt")
-        with device.current():
-            self.handle = Handle(device)
-        self.device = device
-        major, rest = divmod(check(lt.hipblasLtGetVersion(self.handle.native)), 100_000)
+        super().__init__(device)
+        with self.spare() as handle:
+            major, rest = divmod(check(lt.hipblasLtGetVersion(handle)), 100_000)
         self.version = f"{major}.{rest // 100}.{rest % 100}"
-        if (major, rest // 100) < OLDEST:
-            raise Unusable(f"hipBLASLt {self.version} is too old: ROCm 7 has version 1")
+        if major < OLDEST:
+            raise Unusable(f"hipBLASLt {self.version} is too old: install ROCm 7 or later")
+
+    def create(self) -> Any:
+        return check(lt.hipblasLtCreate())
+
+    def destroy(self, handle: Any) -> None:
+        lt.hipblasLtDestroy(handle)
+
+    def attach(self, handle: Any, stream: int) -> None:
+        """Nothing to do: each call names its stream."""
 
     def algorithms(
         self, operation: Descriptor, layouts: list[Descriptor], workspace: int, count: int
@@ -144,10 +134,8 @@ class Hipblaslt:
         )
         results = (hipblasLtMatmulHeuristicResult_t * count)()
         descriptors = (d.native for d in (operation, *layouts, preference))
-        with self.device.current():
-            found = check(
-                lt.hipblasLtMatmulAlgoGetHeuristic(self.handle.native, *descriptors, count, results)
-            )
+        with self.spare() as handle:
+            found = check(lt.hipblasLtMatmulAlgoGetHeuristic(handle, *descriptors, count, results))
         return [
             Algorithm(result.algo, result.workspaceSize)
             for result in results[:found]

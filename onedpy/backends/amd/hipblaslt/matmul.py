@@ -47,8 +47,8 @@ def modes(arch: str) -> tuple[Mode, ...]:
         ),
         *(Mode(pair, FLOATS, k_major=True, multiples=(1, 1, 16)) for pair in pairs(*fp8)),
         Mode((T.s8, T.s8), (T.s32,)),
+        Mode((T.bf16, T.bf16), (T.f32, T.bf16)),  # before f16, whose subnormals gfx90a flushes
         Mode((T.f16, T.f16), (T.f32, T.f16)),
-        Mode((T.bf16, T.bf16), (T.f32, T.bf16)),
         *([Mode((T.f32, T.f32), (T.f32,), tf32=True)] if arch == "gfx942" else []),
         Mode((T.f32, T.f32), (T.f32,)),
     )

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import os
-import threading
+from collections import defaultdict
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint, c_void_p
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from onedpy.backends.amd.device import HipDevice
 from onedpy.backends.amd.library import Library, Unusable, scalar
-from onedpy.backends.amd.queue import HipStream
+from onedpy.backends.amd.vendor import Vendor
 from onedpy.backends.blas.gemm import Gemm, Matrix
 from onedpy.memory.dtypes import DataType
 from onedpy.primitives.plan import Addresses, Step
@@ -74,39 +74,34 @@ NO_WORKSPACE = 256, 1
 _OPERATIONS = Constant.rocblas_operation_none, Constant.rocblas_operation_transpose
 
 
-class Handle:
-    """A rocblas_handle on one stream. It owns no workspace: each call lends it one."""
-
-    def __init__(self, device: HipDevice, stream: int) -> None:
-        self.native = c_void_p()
-        LIBRARY.rocblas_create_handle(self.native)
-        device.release_with(self, LIBRARY.rocblas_destroy_handle, self.native)
-        LIBRARY.rocblas_set_stream(self.native, stream)
-        LIBRARY.rocblas_set_workspace(self.native, None, 0)
-        LIBRARY.rocblas_set_atomics_mode(self.native, Constant.rocblas_atomics_not_allowed)
-
-
-class Rocblas:
-    """The library on one device."""
-
+class Rocblas(Vendor):
     def __init__(self, device: HipDevice) -> None:
-        self.device = device
         text = ctypes.create_string_buffer(256)
         LIBRARY.rocblas_get_version_string(text, len(text))
-        self.version = text.value.decode()
+        self.version = text.value.decode().rstrip(".")
         _require_kernels(device.arch)
-        with device.current():
-            self._handle = Handle(device, 0)
-        self._lock = threading.Lock()
+        super().__init__(device)
+
+    def create(self) -> c_void_p:
+        handle = c_void_p()
+        LIBRARY.rocblas_create_handle(handle)
+        LIBRARY.rocblas_set_workspace(handle, *NO_WORKSPACE)  # frees its own: each call lends one
+        LIBRARY.rocblas_set_atomics_mode(handle, Constant.rocblas_atomics_not_allowed)
+        return handle
+
+    def destroy(self, handle: c_void_p) -> None:
+        LIBRARY.rocblas_destroy_handle(handle)
+
+    def attach(self, handle: c_void_p, stream: int) -> None:
+        LIBRARY.rocblas_set_stream(handle, stream)
 
     def workspace(self, gemm: Gemm) -> int:
         """The bytes that the call's fastest kernel needs. With fewer, it gets another kernel."""
-        handle, size = self._handle.native, c_size_t()
-        nowhere = dict.fromkeys((gemm.a.name, gemm.b.name, gemm.d.name, gemm.epilogue.addend), 0)
-        with self._lock, self.device.current():
+        size = c_size_t()
+        with self.spare() as handle:
             LIBRARY.rocblas_start_device_memory_size_query(handle)
             try:
-                LIBRARY.rocblas_gemm_strided_batched_ex(handle, *_arguments(gemm, nowhere))
+                LIBRARY.rocblas_gemm_strided_batched_ex(handle, *_arguments(gemm, defaultdict(int)))
             finally:
                 LIBRARY.rocblas_stop_device_memory_size_query(handle, size)
         return size.value
@@ -116,7 +111,7 @@ class Rocblas:
 class Multiply(Step):
     """D = AB + beta × C: all that rocBLAS knows of an epilogue."""
 
-    device: HipDevice
+    rocblas: Rocblas
     gemm: Gemm
     workspace: str
     workspace_size: int
@@ -125,15 +120,14 @@ class Multiply(Step):
         arguments, size = _arguments(self.gemm, addresses), self.workspace_size
         workspace = (addresses[self.workspace], size) if size else NO_WORKSPACE
 
-        def launch(stream: HipStream) -> None:
-            handle = stream.handle(Handle, self.device).native
+        def call(handle: c_void_p) -> None:
             LIBRARY.rocblas_set_workspace(handle, *workspace)
             LIBRARY.rocblas_gemm_strided_batched_ex(handle, *arguments)
 
-        return launch
+        return partial(self.rocblas.enqueue, call=call)
 
 
-def _arguments(gemm: Gemm, addresses: Any) -> tuple[object, ...]:
+def _arguments(gemm: Gemm, addresses: Addresses) -> tuple[object, ...]:
     def matrix(m: Matrix, name: str | None = None) -> tuple[int, ...]:
         return addresses[name or m.name], TYPES[m.dtype], m.ld, m.batch_stride
 

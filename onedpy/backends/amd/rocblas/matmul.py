@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onedpy.backends.amd.device import HipDevice
-from onedpy.backends.amd.rocblas import miopen
 from onedpy.backends.amd.rocblas.gemm import Multiply, Rocblas
+from onedpy.backends.amd.rocblas.miopen import Activation, AddBias, Miopen
 from onedpy.backends.blas.batch import MAX_EXTENT
 from onedpy.backends.blas.gemm import Gemm
 from onedpy.backends.blas.mode import Mode
@@ -22,8 +22,8 @@ from onedpy.primitives.problem import Reorder
 T = DataType
 MODES = (
     Mode((T.s8, T.s8), (T.s32,)),
+    Mode((T.bf16, T.bf16), (T.f32, T.bf16)),  # before f16, whose subnormals gfx90a flushes
     Mode((T.f16, T.f16), (T.f32, T.f16)),
-    Mode((T.bf16, T.bf16), (T.f32, T.bf16)),
     Mode((T.f32, T.f32), (T.f32,)),
     Mode((T.f64, T.f64), (T.f64,)),
 )
@@ -45,14 +45,14 @@ class RocblasMatmul(BlasMatmul[HipDevice]):
             not (epilogue.addend and gemm.mode.accumulator.is_integer),
             "its integer beta is whole, and wraps around where the sum post-op saturates",
         )
-        after = self._on_miopen(gemm, scratch)
+        rocblas, after = self.device.library(Rocblas), self._on_miopen(gemm, scratch)
         try:
-            needed = self.device.library(Rocblas).workspace(gemm)
+            needed = rocblas.workspace(gemm)
         except BackendError as error:
             raise Decline(str(error)) from error
         limit = self.workspace_limit(gemm)
         size = limit if self.is_runtime else min(needed, limit)
-        return [Multiply(self.device, gemm, scratch.book("workspace", size), size), *after]
+        return [Multiply(rocblas, gemm, scratch.book("workspace", size), size), *after]
 
     def _on_miopen(self, gemm: Gemm, scratch: Scratchpad) -> list[Step]:
         """The bias and the activation. Declining a narrow D brings an f32 one in scratch."""
@@ -72,7 +72,7 @@ class RocblasMatmul(BlasMatmul[HipDevice]):
             problem.dst.desc.tag or not self.is_runtime,
             "with fixed strides, a smaller shape could need the scratch that a larger one does not",
         )
-        self.device.library(miopen.Miopen)
+        miopen = self.device.library(Miopen)
         steps: list[Step] = []
         if bias and bias.dtype is not T.f32:
             wide = Operand(wide_bias, MemoryDesc(bias.dims, T.f32))
@@ -80,7 +80,7 @@ class RocblasMatmul(BlasMatmul[HipDevice]):
             steps += dispatch(self.device, widen, scratch.nested("widen"))
             bias = wide
         if bias:
-            steps.append(miopen.AddBias(self.device, gemm, bias.name))
+            steps.append(AddBias(miopen, gemm, bias.name))
         if activation:
-            steps.append(miopen.Activation(self.device, gemm, activation))
+            steps.append(Activation(miopen, gemm, activation))
         return steps

@@ -6,11 +6,12 @@ import weakref
 from collections.abc import Sequence
 from ctypes import POINTER, byref, c_double, c_float, c_int, c_size_t, c_void_p
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
 from onedpy.backends.amd.device import HipDevice
 from onedpy.backends.amd.library import Library
-from onedpy.backends.amd.queue import HipStream
+from onedpy.backends.amd.vendor import Vendor
 from onedpy.backends.blas.gemm import Gemm
 from onedpy.primitives.epilogue import Activate
 from onedpy.primitives.plan import Addresses, Decline, Step, require
@@ -36,6 +37,7 @@ LIBRARY = Library(
     {
         "miopenGetVersion": [POINTER(c_size_t)] * 3,
         "miopenCreateWithStream": [POINTER(c_void_p), c_void_p],
+        "miopenSetStream": [c_void_p, c_void_p],
         "miopenDestroy": [c_void_p],
         "miopenCreateTensorDescriptor": [POINTER(c_void_p)],
         "miopenSetTensorDescriptor": [c_void_p, c_int, c_int, POINTER(c_int), POINTER(c_int)],
@@ -55,22 +57,23 @@ MAX_ROWS = 1 << 20
 ONE, ZERO = byref(c_float(1)), byref(c_float(0))
 
 
-class Miopen:
-    """The library, once it has loaded."""
-
-    def __init__(self, _: HipDevice) -> None:
+class Miopen(Vendor):
+    def __init__(self, device: HipDevice) -> None:
         parts = [c_size_t(), c_size_t(), c_size_t()]
         LIBRARY.miopenGetVersion(*parts)
         self.version = ".".join(str(part.value) for part in parts)
+        super().__init__(device)
 
+    def create(self) -> c_void_p:
+        handle = c_void_p()
+        LIBRARY.miopenCreateWithStream(handle, 0)
+        return handle
 
-class Handle:
-    """A miopenHandle_t on one stream."""
+    def destroy(self, handle: c_void_p) -> None:
+        LIBRARY.miopenDestroy(handle)
 
-    def __init__(self, device: HipDevice, stream: int) -> None:
-        self.native = c_void_p()
-        LIBRARY.miopenCreateWithStream(self.native, stream)
-        device.release_with(self, LIBRARY.miopenDestroy, self.native)
+    def attach(self, handle: c_void_p, stream: int) -> None:
+        LIBRARY.miopenSetStream(handle, stream)
 
 
 class Shape(NamedTuple):
@@ -101,28 +104,27 @@ class Tensor:
 class AddBias(Step):
     """D += one f32 for each of its rows, found at `addresses[bias]`."""
 
-    def __init__(self, device: HipDevice, gemm: Gemm, bias: str) -> None:
-        self.device, self.names = device, (gemm.d.name, bias)
+    def __init__(self, miopen: Miopen, gemm: Gemm, bias: str) -> None:
+        self.miopen, self.names = miopen, (gemm.d.name, bias)
         self.sums = Tensor(Shape.of_result(gemm))
         self.bias = Tensor(Shape((1, 1, gemm.m), (gemm.m, gemm.m, 1)))
 
     def bind(self, addresses: Addresses) -> Launch:
-        sums, bias = (addresses[name] for name in self.names)
-        return lambda stream: LIBRARY.miopenOpTensor(
-            _handle(stream, self.device),
-            Constant.miopenTensorOpAdd,
-            *(ONE, self.sums, sums),
-            *(ONE, self.bias, bias),
-            *(ZERO, self.sums, sums),
-        )
+        sums, bias = (self.sums, addresses[self.names[0]]), (self.bias, addresses[self.names[1]])
+
+        def call(handle: c_void_p) -> None:
+            add = Constant.miopenTensorOpAdd
+            LIBRARY.miopenOpTensor(handle, add, ONE, *sums, ONE, *bias, ZERO, *sums)
+
+        return partial(self.miopen.enqueue, call=call)
 
 
 class Activation(Step):
     """D = activation(D)."""
 
-    def __init__(self, device: HipDevice, gemm: Gemm, stage: Activate) -> None:
+    def __init__(self, miopen: Miopen, gemm: Gemm, stage: Activate) -> None:
         mode, alpha = _mode(stage)
-        self.device, self.name = device, gemm.d.name
+        self.miopen, self.name = miopen, gemm.d.name
         self.sums = Tensor(Shape.of_result(gemm))
         self.native = c_void_p()
         LIBRARY.miopenCreateActivationDescriptor(self.native)
@@ -132,13 +134,11 @@ class Activation(Step):
 
     def bind(self, addresses: Addresses) -> Launch:
         sums = self.sums, addresses[self.name]
-        return lambda stream: LIBRARY.miopenActivationForward(
-            _handle(stream, self.device), self.native, ONE, *sums, ZERO, *sums
-        )
 
+        def call(handle: c_void_p) -> None:
+            LIBRARY.miopenActivationForward(handle, self.native, ONE, *sums, ZERO, *sums)
 
-def _handle(stream: HipStream, device: HipDevice) -> c_void_p:
-    return stream.handle(Handle, device).native
+        return partial(self.miopen.enqueue, call=call)
 
 
 def _mode(stage: Activate) -> tuple[Constant, float]:

@@ -1,0 +1,129 @@
+"""Over the doubles: which library takes a problem on which card, in how many steps, and rightly."""
+
+import numpy as np
+import pytest
+
+from onedpy.backends.codegen.device import Kernel
+from tests.amd import cases, rejections
+from tests.amd.cases import BOTH, MX, MX_LAYER, Path
+from tests.support import Eltwise, Matmul, Param, Reorder, Trial, check, run_python
+
+
+@pytest.fixture
+def follow(counter, monkeypatch):
+    """Checks a path's result, and that each kernel that should run does, and no other."""
+    bound, bind = [], Kernel.bind
+    monkeypatch.setattr(Kernel, "bind", lambda *args: bound.append(args) or bind(*args))
+
+    def launches():
+        libraries = ("hipblaslt", "rocblas", "MIOpen")
+        return np.array([*(counter(name, "launches") for name in libraries), len(bound)])
+
+    def follow(engine, impl, path):
+        trial = Trial(engine, path.case, path.shape)
+        before = launches()
+        trial.run(trial.pd(impl))
+        expected = [impl == "hipblaslt", impl == "rocblas", path.miopen, path.generated]
+        assert list(launches() - before) == expected
+
+    return follow
+
+
+def paths(table):
+    return pytest.mark.parametrize("path", table.values(), ids=list(table))
+
+
+@paths(cases.ROCBLAS)
+def test_rocblas(cards, follow, path):
+    follow(cards["gfx90a"], "rocblas", path)
+
+
+@paths(cases.HIPBLASLT)
+def test_hipblaslt(cards, follow, path):
+    follow(cards["gfx90a"], "hipblaslt", path)
+
+
+@pytest.mark.parametrize("name", cases.fp8())
+@pytest.mark.parametrize(("card", "suffix"), [("gfx942", "fnuz"), ("gfx950", ""), ("gfx1201", "")])
+def test_a_cards_own_fp8_is_multiplied_as_it_is(cards, follow, card, suffix, name):
+    follow(cards[card], "hipblaslt", cases.fp8(suffix)[name])
+
+
+@pytest.mark.parametrize(("card", "suffix"), [("gfx90a", ""), ("gfx942", ""), ("gfx950", "fnuz")])
+def test_any_other_fp8_is_widened_first(cards, follow, card, suffix):
+    follow(cards[card], "hipblaslt", cases.fp8(suffix)["fp8"]._replace(generated=2))
+
+
+@paths(cases.MX_PATHS)
+def test_mx_is_one_call_and_stages_only_what_the_library_cannot_take(cards, follow, path):
+    follow(cards["gfx950"], "hipblaslt", path)
+
+
+def test_mx_scratch_is_the_transposed_scales_rounded_up_then_the_heuristics_workspace(cards):
+    def scratch(case):
+        return case.pd(cards["gfx950"], "16x128:128x48", "hipblaslt").desc("scratchpad").size
+
+    workspace = 2 * 16 * 48 * 4  # the double's best algorithm keeps two partial results
+    assert scratch(MX_LAYER) == workspace
+    assert scratch(MX_LAYER.but(scales=MX)) == 256 + workspace  # for 4 × 48 scales
+
+
+@pytest.mark.parametrize("card", ["gfx90a", "gfx942"])
+def test_mx_on_older_cards_reaches_the_matrix_units_as_bf16(cards, follow, card):
+    follow(cards[card], "hipblaslt", Path(MX_LAYER, generated=3))
+
+
+def test_tf32_only_where_it_exists(cards):
+    case = Matmul("f32:f32:f32", options={"fpmath": "tf32"})
+    for engine in cards.values():
+        assert len(check(engine, case, cases.SHAPE)) == 3
+
+
+def test_a_deterministic_problem_goes_to_rocblas(cards):
+    pd = cases.ROCBLAS["deterministic"].case.pd(cards["gfx942"], cases.SHAPE)
+    assert pd.impl == "hip:rocblas"
+    assert "atomics" in pd.declined["hip:hipblaslt"]
+
+
+def test_relu_on_miopen_is_right_at_infinity_and_nan(cards):
+    case, values = Matmul("f32:f32:f32", post_ops=[Eltwise("relu")]), [-np.inf, np.inf, np.nan, -1]
+    trial = Trial(cards["gfx90a"], case, "1x1:1x4", {"src": 1, "weights": [values]})
+    dst = trial.run(trial.pd("rocblas"))["dst"]
+    assert np.array_equal(dst, [[0, np.inf, np.nan, 0]], equal_nan=True)
+
+
+@pytest.mark.parametrize("card", ["gfx90a", "gfx1201"])
+@pytest.mark.parametrize("group", [128, 256, 512, 4096])
+def test_teams_on_either_side_of_a_wavefront_agree_on_a_scale(cards, card, group):
+    case = Reorder("bf16:s8", scales={"dst": Param(BOTH, None, (1, group), dynamic=True)})
+    check(cards[card], case, "3x4096")
+
+
+@pytest.mark.parametrize(
+    ("missing", "impl"),
+    [
+        (["hipblaslt"], "rocblas"),
+        (["hipblaslt", "MIOpen"], "rocblas"),
+        (["hipblaslt", "rocblas"], "generic"),
+    ],
+)
+def test_a_missing_library_costs_only_its_plans(doubles, tmp_path, missing, impl):
+    (tmp_path / "lib").mkdir()
+    for name in {"amdhip64", "hiprtc", "hipblaslt", "rocblas", "MIOpen"} - set(missing):
+        (tmp_path / f"lib/lib{name}.so").symlink_to(doubles(name)._name)
+    code = """
+        import onedpy as od
+        from tests.amd.cases import RELU, SHAPE
+        from tests.support import Trial
+        trial = Trial(od.Engine("hip"), RELU, SHAPE)
+        trial.run(trial.pd())
+        print(trial.pd().impl, trial.engine.versions())
+    """
+    said = run_python(code, env={"ROCM_PATH": str(tmp_path)}).stdout
+    assert said.startswith(f"hip:{impl} ")
+    assert all(f"lib{name}.so does not load" in said for name in missing)
+
+
+@pytest.mark.parametrize("name", rejections.ACCEPTED | rejections.REJECTED)
+def test_the_doubles_reject_what_the_real_libraries_do(cards, name):
+    assert rejections.is_accepted(cards["gfx90a"], name) == (name in rejections.ACCEPTED)
