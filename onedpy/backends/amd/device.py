@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -15,9 +14,8 @@ from onedpy.backends.amd import hiprtc, runtime
 from onedpy.backends.amd.library import Unusable
 from onedpy.backends.amd.queue import HipQueue, HipStream
 from onedpy.backends.amd.runtime import check
-from onedpy.backends.codegen.device import KernelDevice
+from onedpy.backends.codegen.driver import DriverDevice
 from onedpy.errors import BackendError, InvalidArgument
-from onedpy.memory.buffer import Buffer
 from onedpy.memory.dtypes import Array
 from onedpy.primitives.plan import Decline
 from onedpy.runtime.device import Launch, Queue
@@ -29,11 +27,7 @@ Direction = hip.hipMemcpyKind
 L = TypeVar("L")
 
 
-class Allocation:
-    """Device memory is freed when this is dropped."""
-
-
-class HipDevice(KernelDevice):
+class HipDevice(DriverDevice):
     kind = "hip"
 
     def __init__(self, index: int) -> None:
@@ -50,7 +44,7 @@ class HipDevice(KernelDevice):
         self._images: list[bytes] = []
         self._libraries: dict[object, Any] = {}
         self._opening = threading.Lock()
-        self._transfers = HipQueue.create(self)
+        self.transfers = HipQueue.create(self)
 
     def library(self, kind: Callable[[HipDevice], L]) -> L:
         """A maths library, opened on first use. Plans decline without theirs, and say why."""
@@ -78,7 +72,6 @@ class HipDevice(KernelDevice):
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Select the device, for calls that are no part of any graph being captured."""
         before = self.select()
         try:
             with runtime.beside_capture():
@@ -86,39 +79,22 @@ class HipDevice(KernelDevice):
         finally:
             self.restore(before)
 
-    def release_with(self, owner: object, release: Callable[[Any], object], handle: Any) -> None:
-        """Release a native handle when `owner` is dropped. At exit the runtime does it."""
+    def malloc(self, size: int) -> int:
+        return int(check(hip.hipMalloc(size)))
 
-        def finalise() -> None:
-            with self.current():
-                release(handle)
+    def free(self, address: int) -> None:
+        hip.hipFree(address)
 
-        weakref.finalize(owner, finalise).atexit = False
-
-    def allocate(self, size: int, *, zeroed: bool = True) -> Buffer:
-        with self.current():
-            try:
-                address = int(check(hip.hipMalloc(size)))
-            except BackendError as error:
-                raise BackendError(f"cannot allocate {size} bytes: {error}") from None
-        owner = Allocation()
-        self.release_with(owner, hip.hipFree, address)
-        if zeroed:
-            self._transfer(hip.hipMemsetAsync, address, 0, size)
-        return Buffer(address, size, owner)
+    def zero(self, native: Any, address: int, size: int) -> None:
+        check(hip.hipMemsetAsync(address, 0, size, native))
 
     def upload(self, address: int, data: Array) -> None:
-        direction = Direction.hipMemcpyHostToDevice
-        self._transfer(hip.hipMemcpyAsync, address, data.ctypes.data, data.size, direction)
+        copy = address, data.ctypes.data, data.size, Direction.hipMemcpyHostToDevice
+        self.transfer(lambda native: check(hip.hipMemcpyAsync(*copy, native)))
 
     def download(self, address: int, data: Array) -> None:
-        direction = Direction.hipMemcpyDeviceToHost
-        self._transfer(hip.hipMemcpyAsync, data.ctypes.data, address, data.size, direction)
-
-    def _transfer(self, call: Callable[..., Any], *arguments: Any) -> None:
-        with self.current():
-            check(call(*arguments, self._transfers.native))
-            check(hip.hipStreamSynchronize(self._transfers.native))
+        copy = data.ctypes.data, address, data.size, Direction.hipMemcpyDeviceToHost
+        self.transfer(lambda native: check(hip.hipMemcpyAsync(*copy, native)))
 
     def synchronize(self) -> None:
         with self.current():

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from onedpy.backends.codegen.device import KernelDevice
+from onedpy.backends.codegen.driver import DriverDevice
 from onedpy.backends.nvidia import nvrtc
 from onedpy.backends.nvidia.driver import beside_capture, check
 from onedpy.backends.nvidia.queue import CudaQueue
 from onedpy.errors import BackendError, InvalidArgument
-from onedpy.memory.buffer import Buffer
 from onedpy.memory.dtypes import Array
 from onedpy.runtime.device import Launch, Queue
 from onedpy.runtime.native import PER_THREAD, stream_handle, stream_identity
@@ -25,11 +23,7 @@ OLDEST_DRIVER = 13000
 OLDEST_CAPABILITY = (7, 5)
 
 
-class Allocation:
-    """Device memory is freed when this is dropped."""
-
-
-class CudaDevice(KernelDevice):
+class CudaDevice(DriverDevice):
     kind = "cuda"
     dialect = nvrtc.DIALECT
 
@@ -53,7 +47,7 @@ class CudaDevice(KernelDevice):
         self.nvrtc_version = nvrtc.version()
         # The primary context is the one that PyTorch and CuPy use.
         self.context = check(cu.cuDevicePrimaryCtxRetain(self.handle))
-        self._transfers = CudaQueue.create(self)
+        self.transfers = CudaQueue.create(self)
 
     def attribute(self, name: str) -> int:
         which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -61,7 +55,6 @@ class CudaDevice(KernelDevice):
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Make the context current, for calls that are no part of any graph being captured."""
         check(cu.cuCtxPushCurrent(self.context))
         try:
             with beside_capture():
@@ -69,37 +62,22 @@ class CudaDevice(KernelDevice):
         finally:
             cu.cuCtxPopCurrent()
 
-    def release_with(self, owner: object, release: Callable[[Any], object], handle: Any) -> None:
-        """Release a native handle when `owner` is dropped. At exit the driver does it."""
+    def malloc(self, size: int) -> int:
+        return int(check(cu.cuMemAlloc(size)))
 
-        def finalise() -> None:
-            with self.current():
-                release(handle)
+    def free(self, address: int) -> None:
+        cu.cuMemFree(address)
 
-        weakref.finalize(owner, finalise).atexit = False
-
-    def allocate(self, size: int, *, zeroed: bool = True) -> Buffer:
-        with self.current():
-            try:
-                pointer = check(cu.cuMemAlloc(size))
-            except BackendError as error:
-                raise BackendError(f"cannot allocate {size} bytes: {error}") from None
-        owner = Allocation()
-        self.release_with(owner, cu.cuMemFree, pointer)
-        if zeroed:
-            self._transfer(cu.cuMemsetD8Async, pointer, 0, size)
-        return Buffer(int(pointer), size, owner)
+    def zero(self, native: Any, address: int, size: int) -> None:
+        check(cu.cuMemsetD8Async(address, 0, size, native))
 
     def upload(self, address: int, data: Array) -> None:
-        self._transfer(cu.cuMemcpyHtoDAsync, address, data.ctypes.data, data.size)
+        copy = address, data.ctypes.data, data.size
+        self.transfer(lambda native: check(cu.cuMemcpyHtoDAsync(*copy, native)))
 
     def download(self, address: int, data: Array) -> None:
-        self._transfer(cu.cuMemcpyDtoHAsync, data.ctypes.data, address, data.size)
-
-    def _transfer(self, call: Callable[..., Any], *arguments: Any) -> None:
-        with self.current():
-            check(call(*arguments, self._transfers.native))
-            check(cu.cuStreamSynchronize(self._transfers.native))
+        copy = data.ctypes.data, address, data.size
+        self.transfer(lambda native: check(cu.cuMemcpyDtoHAsync(*copy, native)))
 
     def synchronize(self) -> None:
         with self.current():

@@ -11,9 +11,17 @@ typedef enum { UNKNOWN, F64, F32, F16, BF16, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, E
 static const struct {
   int bits, mantissa, bias;
 } FORMATS[] = {
-    [F64] = {64},        [F32] = {32},       [F16] = {16, 10, 15},    [BF16] = {16, 7, 127},
-    [E4M3] = {8, 3, 7},  [E5M2] = {8, 2, 15}, [E4M3_FNUZ] = {8, 3, 8}, [E5M2_FNUZ] = {8, 2, 16},
-    [E2M1] = {4, 1, 1},  [I8] = {8},         [I32] = {32},
+    [F64] = {64},
+    [F32] = {32},
+    [F16] = {16, 10, 15},
+    [BF16] = {16, 7, 127},
+    [E4M3] = {8, 3, 7},
+    [E5M2] = {8, 2, 15},
+    [E4M3_FNUZ] = {8, 3, 8},
+    [E5M2_FNUZ] = {8, 2, 16},
+    [E2M1] = {4, 1, 1},
+    [I8] = {8},
+    [I32] = {32},
 };
 
 static double decode(Type type, unsigned code) {
@@ -93,7 +101,8 @@ static double* unpack(const Matrix* x, int64_t batch, int64_t count, int64_t k, 
   double* values = malloc(sizeof(double) * count * k);
   for (int64_t i = 0; i < count; i++) {
     for (int64_t l = 0; l < k; l++) {
-      double value = load(x->type, x->data, k_is_down ? place(x, batch, l, i) : place(x, batch, i, l));
+      double value =
+          load(x->type, x->data, k_is_down ? place(x, batch, l, i) : place(x, batch, i, l));
       if (x->block_scales) {
         const int code = x->block_scales[k_is_down ? i * (k / 32) + l / 32 : l / 32 * count + i];
         value = code == 0xff ? NAN : ldexp(value, code - 127);

@@ -57,7 +57,8 @@ static Type type_of(int code) {
 
 int hipblasLtCreate(Handle** handle) {
   Handle* h = *handle = malloc(sizeof(Handle));
-  if (hipGetDevice(&h->device) || hipMalloc(&h->own, OWN_MEMORY) || hipMemset(h->own, 0, 1)) exit(1);
+  if (hipGetDevice(&h->device) || hipMalloc(&h->own, OWN_MEMORY) || hipMemset(h->own, 0, 1))
+    exit(1);
   __atomic_add_fetch(&double_handles, 1, __ATOMIC_RELAXED);
   return SUCCESS;
 }
@@ -84,7 +85,9 @@ int hipblasLtMatrixLayoutCreate(Layout** layout, int type, uint64_t rows, uint64
 }
 
 int hipblasLtMatrixLayoutSetAttribute(Layout* layout, int name, const void* value, size_t size) {
-  return name == 0 ? ASSIGN(layout->batch) : name == 1 ? ASSIGN(layout->batch_stride) : INVALID_VALUE;
+  return name == 0   ? ASSIGN(layout->batch)
+         : name == 1 ? ASSIGN(layout->batch_stride)
+                     : INVALID_VALUE;
 }
 
 int hipblasLtMatmulDescCreate(Operation** op, int compute, int scale_type) {
@@ -133,18 +136,28 @@ static double gelu(double x) {
 }
 
 static Matrix matrix(const Layout* l, int operation) {
-  return (Matrix){NULL, type_of(l->type), l->rows, l->cols, l->ld, l->batch_stride, operation == OP_T};
+  return (Matrix){NULL,  type_of(l->type), l->rows,          l->cols,
+                  l->ld, l->batch_stride,  operation == OP_T};
 }
 
 // False if the descriptors contradict each other.
 static bool describe(Gemm* g, const Operation* op, const Layout* a, const Layout* b,
                      const Layout* c, const Layout* d) {
   const int act = op->epilogue & ~BIAS;
-  *g = (Gemm){matrix(a, op->trans_a), matrix(b, op->trans_b), matrix(c, OP_N), matrix(d, OP_N),
-              d->rows, d->cols, op->trans_a == OP_T ? a->rows : a->cols, d->batch,
+  *g = (Gemm){matrix(a, op->trans_a),
+              matrix(b, op->trans_b),
+              matrix(c, OP_N),
+              matrix(d, OP_N),
+              d->rows,
+              d->cols,
+              op->trans_a == OP_T ? a->rows : a->cols,
+              d->batch,
               .bias = op->epilogue & BIAS ? op->bias : NULL,
               .bias_type = type_of(op->bias_type == NO_TYPE ? d->type : op->bias_type),
-              .activation = act == RELU ? relu : act == GELU ? gelu : act == SWISH ? swish : NULL};
+              .activation = act == RELU    ? relu
+                            : act == GELU  ? gelu
+                            : act == SWISH ? swish
+                                           : NULL};
   if (op->a_mode == VEC32_UE8M0 && op->b_mode == VEC32_UE8M0) {
     g->a.block_scales = op->a_scales, g->a.ld = a->rows;
     g->b.block_scales = op->b_scales, g->b.ld = b->rows;
@@ -196,7 +209,8 @@ int hipblasLtMatmulAlgoGetHeuristic(Handle* h, Operation* op, Layout* a, Layout*
   if (!h) return NOT_INITIALIZED;
   if (wanted < 1 || !describe(&g, op, a, b, c, d)) return INVALID_VALUE;
   *found = 0;
-  for (int splits = ALGORITHMS - 1; splits >= 0 && *found < wanted && has_kernel(&g, op); splits--) {
+  for (int splits = ALGORITHMS - 1; splits >= 0 && *found < wanted && has_kernel(&g, op);
+       splits--) {
     const size_t size = g.k < SPLIT_DEPTH ? 0 : splits * sizeof(float) * g.m * g.n * g.batch;
     if (size > *workspace) continue;
     results[(*found)++] = (Result){{kind_of(&g, op), size, *workspace}, size, SUCCESS, 1};
@@ -207,12 +221,14 @@ int hipblasLtMatmulAlgoGetHeuristic(Handle* h, Operation* op, Layout* a, Layout*
 // Where a card would fault or give garbage, the double can still say so.
 static bool is_safe(const Gemm* g) {
   const Matrix *a = &g->a, *b = &g->b;
-  const size_t a_count = g->scales_are_vectors ? g->m : 1, b_count = g->scales_are_vectors ? g->n : 1;
+  const size_t a_count = g->scales_are_vectors ? g->m : 1,
+               b_count = g->scales_are_vectors ? g->n : 1;
   for (const Matrix* x = a; x <= &g->d; x++) {
     if (x->ld < x->rows || !is_addressable(x, g->batch)) return false;
     if (x->block_scales && !double_owns(x->block_scales, x->rows * x->cols / 32)) return false;
   }
-  return (a->transposed ? a->cols : a->rows) == g->m && (b->transposed ? b->rows : b->cols) == g->n &&
+  return (a->transposed ? a->cols : a->rows) == g->m &&
+         (b->transposed ? b->rows : b->cols) == g->n &&
          (b->transposed ? b->cols : b->rows) == g->k &&
          (!g->a_scales || double_owns(g->a_scales, sizeof(float) * a_count)) &&
          (!g->b_scales || double_owns(g->b_scales, sizeof(float) * b_count)) &&
@@ -233,7 +249,8 @@ int hipblasLtMatmul(Handle* h, Operation* op, const void* alpha, void* a, Layout
   }
   if (algo->kind != kind_of(&g, op) || algo->workspace_size > workspace_size) return INVALID_VALUE;
   g.a.data = a, g.b.data = b, g.c.data = c, g.d.data = d;
-  g.alpha = load(type_of(op->scale_type), alpha, 0), g.beta = load(type_of(op->scale_type), beta, 0);
+  g.alpha = load(type_of(op->scale_type), alpha, 0),
+  g.beta = load(type_of(op->scale_type), beta, 0);
   g.workspace = workspace, g.workspace_size = algo->workspace_size;
   if (!has_kernel(&g, op) || (op->epilogue & BIAS && !g.bias) || !is_safe(&g)) return INVALID_VALUE;
   double_launches++;

@@ -59,8 +59,10 @@ static double shuffle_xor(double value, int lanes, int width) {
 
 // Every parameter is 64 bits wide. On x86-64 those after the sixth lie on the stack in order, just
 // as the members of a large struct do.
-#define CALL_WITH(count)                                     \
-  struct { uint64_t words[count]; }* rest = (void*)(w + IN_REGISTERS); \
+#define CALL_WITH(count)               \
+  struct {                             \
+    uint64_t words[count];             \
+  }* rest = (void*)(w + IN_REGISTERS); \
   launch.kernel(w[0], w[1], w[2], w[3], w[4], w[5], *rest)
 
 static void serve(void) {

@@ -124,7 +124,8 @@ static void run(void* arguments) {
 
 static bool is_addressable(const Tensor* t) {
   const int* dims = t->desc.dims;
-  return double_owns(t->data, (char*)(at(t, dims[0] - 1, dims[1] - 1, dims[2] - 1) + 1) - (char*)t->data);
+  return double_owns(t->data,
+                     (char*)(at(t, dims[0] - 1, dims[1] - 1, dims[2] - 1) + 1) - (char*)t->data);
 }
 
 static int enqueue(Handle* handle, const Pointwise* p) {

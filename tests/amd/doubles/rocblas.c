@@ -110,7 +110,10 @@ int rocblas_gemm_strided_batched_ex(Handle* h, int trans_a, int trans_b, int m, 
             matrix(b, b_type, k, n, ldb, stride_b, trans_b),
             matrix(c, c_type, m, n, ldc, stride_c, NONE),
             matrix(d, d_type, m, n, ldd, stride_d, NONE),
-            m, n, k, batch};
+            m,
+            n,
+            k,
+            batch};
   if (m < 0 || n < 0 || k < 0 || batch < 0) return INVALID_SIZE;
   if (lda < g.a.rows || ldb < g.b.rows || ldc < m || ldd < m) return INVALID_SIZE;
   if (!m || !n || !batch) return h->is_query ? SIZE_UNCHANGED : SUCCESS;

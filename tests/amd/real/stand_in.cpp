@@ -101,7 +101,8 @@ hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned) { return create(
 hipError_t hipStreamIsCapturing(hipStream_t, hipStreamCaptureStatus* status) {
   return give(status, hipStreamCaptureStatusNone);
 }
-hipError_t hipStreamGetCaptureInfo(hipStream_t, hipStreamCaptureStatus* status, unsigned long long*) {
+hipError_t hipStreamGetCaptureInfo(hipStream_t, hipStreamCaptureStatus* status,
+                                   unsigned long long*) {
   return give(status, hipStreamCaptureStatusNone);
 }
 
