@@ -22,8 +22,8 @@ from onedpy.primitives.problem import Arithmetic, Reorder
 
 MAX_BOX_BITS = 4
 MIN_BOX_BITS = 2
-MAX_KEPT = 128
-"""Values in one thread's registers."""
+MAX_GROUP = 32768
+"""Values in the registers of one block."""
 MAX_SERIAL = 256
 """Elements for one thread of the amax kernel. A larger group is reduced in two launches."""
 SMALL_TEAM = 32
@@ -42,17 +42,17 @@ def fused_rows(device: KernelDevice, problem: Reorder, scales: Operand) -> Kerne
     if len(bits) < MIN_BOX_BITS or vector(dst)[:1] != bits[:1]:
         return None
     boxes = group >> len(bits)
-    team = min(THREADS, 1 << (boxes - 1).bit_length())
+    team = min(device.largest_team, 1 << (boxes - 1).bit_length())
+    threads = max(team, THREADS)
     each = ceil_div(boxes, team)
-    if each << len(bits) > MAX_KEPT or len(problem.stages) >= LONG_EPILOGUE:
+    if group > MAX_GROUP or len(problem.stages) >= LONG_EPILOGUE:
         return None
 
     builder = Builder(device, problem)
     locate, position, count = _locate_group(builder, scales)
     box = Box(builder, problem, bits, [*position[:last], Expr("column")])
-    # In units of a box, so that the compiler can see that every box is aligned.
-    begin = position[last] * builder.size("boxes", boxes) * box.size
-    end, row_end = begin + builder.size("group", group), builder.size("length", length)
+    begin = position[last] * builder.size("boxes", boxes)
+    end, row_end = begin + builder.size("boxes", boxes), builder.size("row", length // box.size)
     holes = {
         "groups": builder.size("groups", count),
         "locate_group": locate,
@@ -72,7 +72,9 @@ def fused_rows(device: KernelDevice, problem: Reorder, scales: Operand) -> Kerne
         "NARROW_DST": int(dst.dtype.bits <= 8 and dst.dtype is not DataType.e8m0),
         **builder.store(scales),
     }
-    return builder.kernel("quantize", ceil_div(count * team, THREADS), constants, holes, ["team.h"])
+    return builder.kernel(
+        "quantize", ceil_div(count * team, threads), constants, holes, ["team.h"], threads
+    )
 
 
 def scales_only(

@@ -15,23 +15,20 @@ KERNEL(quantize)($parameters) {
   SHARED real partial[THREADS];
   const int lane = THREAD_ID % TEAM;
   index_t t = ($first_block + BLOCK_ID) * (THREADS / TEAM) + THREAD_ID / TEAM;
+  // A thread with nothing to do reads the last group or box again, which changes no maximum: with
+  // no branch among them, all its loads are in flight at once.
   const bool has_group = t < $groups;
+  if (!has_group) t = $groups - 1;
   $locate_group
-  const index_t begin = $group_begin, end = has_group ? $group_end : 0;
+  const index_t begin = $group_begin, end = $group_end;  // in boxes
 
   real kept[BOXES][BOX];
   real amax = 0;
   UNROLL for (int box = 0; box < BOXES; box++) {
-    const index_t column = begin + (box * TEAM + lane) * BOX;
-    if (column < end) {
-      real* values = kept[box];
-      $load_box
-    }
-  }
-  UNROLL for (int box = 0; box < BOXES; box++) {  // apart, so that all loads are in flight at once
-    if (begin + (box * TEAM + lane) * BOX < end) {
-      UNROLL for (int e = 0; e < BOX; e++) amax = fmax(amax, fabs(kept[box][e]));
-    }
+    const index_t own = begin + box * TEAM + lane, column = (own < end ? own : end - 1) * BOX;
+    real* values = kept[box];
+    $load_box
+    UNROLL for (int e = 0; e < BOX; e++) amax = fmax(amax, fabs(values[e]));
   }
   amax = team_max(amax, partial);
 
@@ -41,8 +38,8 @@ KERNEL(quantize)($parameters) {
   const bool is_tame = NARROW_DST && amax < TAME && scale < TAME && reciprocal < TAME;
   if (has_group && lane == 0) STORE($scale_offset, code);
   UNROLL for (int box = 0; box < BOXES; box++) {
-    const index_t column = begin + (box * TEAM + lane) * BOX;
-    if (column < end) {
+    const index_t own = begin + box * TEAM + lane, column = own * BOX;
+    if (has_group && own < end) {
       real* values = kept[box];
       if (is_tame) {
         UNROLL for (int e = 0; e < BOX; e++) values[e] = tame_quotient(values[e], scale, reciprocal);
