@@ -4,6 +4,8 @@
     LD_LIBRARY_PATH=/tmp/onednn/lib python benchmarks/cpu.py --isa avx2
 
 Matmuls have scales, a bias and GELU on both sides. oneDNN gets the fastest of its weight layouts.
+NumPy's BLAS reads its settings on import: hold it to AVX2 with OPENBLAS_CORETYPE=Haswell, and to
+fewer threads with OPENBLAS_NUM_THREADS.
 """
 
 import argparse
@@ -15,32 +17,35 @@ import numpy as np
 from cpu_onednn import OneDnn
 
 import onedpy as od
-from onedpy.backends.cpu.threads import get_num_threads, set_num_threads
 
 ONEDNN_ISA = {"avx2": "AVX2", "avx512_vnni": "AVX512_CORE_VNNI"}
 ROUND_SECONDS = 0.08
-SETTLE_SECONDS = 0.02  # for the other library's threads to stop spinning
+SETTLE_SECONDS = 0.12  # for the other library's threads to stop spinning
 GROUP = 128
 
-# name: (src, weights, M, N = K, the target on AVX2)
+# name: (src, weights, M, N = K, whether it has scales, bias and GELU, the target on AVX2)
 MATMULS = {
-    "f32 1024³": ("f32", "f32", 1024, 1024, 0.9),
-    "int8 1024³": ("u8", "s8", 1024, 1024, 0.75),
-    "int8 4096², M = 1": ("u8", "s8", 1, 4096, 1.5),
-    "int8 4096², M = 16": ("u8", "s8", 16, 4096, 1.0),
-    "f32 × s4 4096², M = 1": ("f32", "s4", 1, 4096, 3.0),
-    "f32 × s4 4096², M = 16": ("f32", "s4", 16, 4096, 1.5),
-    "f32 × u4 with zero points 4096², M = 1": ("f32", "u4", 1, 4096, 3.0),
-    "f32 × u4 with zero points 4096², M = 16": ("f32", "u4", 16, 4096, 1.5),
+    "f32 1024³": ("f32", "f32", 1024, 1024, True, "0.9×"),
+    "int8 1024³": ("u8", "s8", 1024, 1024, True, "0.75×"),
+    "int8 4096², M = 1": ("u8", "s8", 1, 4096, True, "1.5×"),
+    "int8 4096², M = 16": ("u8", "s8", 16, 4096, True, "1.0×"),
+    "f32 × s4 4096², M = 1": ("f32", "s4", 1, 4096, True, "3×"),
+    "f32 × s4 4096², M = 16": ("f32", "s4", 16, 4096, True, "1.5×"),
+    "f32 × u4 with zero points 4096², M = 1": ("f32", "u4", 1, 4096, True, "3×"),
+    "f32 × u4 with zero points 4096², M = 16": ("f32", "u4", 16, 4096, True, "1.5×"),
+    "f32 1024³, bare": ("f32", "f32", 1024, 1024, False, ""),
+    "int8 1024³, bare": ("u8", "s8", 1024, 1024, False, ""),
 }
 # name: (src, dst, the target on AVX2)
 REORDERS = {
-    "f32 ab → Ab32a 4096²": (("f32", "ab"), ("f32", "Ab32a"), 1.0),
-    "f32 Ab32a → ab 4096²": (("f32", "Ab32a"), ("f32", "ab"), 1.0),
-    "s8 ab → Ab32a 4096²": (("s8", "ab"), ("s8", "Ab32a"), 1.0),
-    "s8 Ab32a → ab 4096²": (("s8", "Ab32a"), ("s8", "ab"), 1.0),
-    "f32 → s8 4096²": (("f32", "ab"), ("s8", "ab"), 1.0),
+    "f32 ab → Ab32a 4096²": (("f32", "ab"), ("f32", "Ab32a"), "1.0×"),
+    "f32 Ab32a → ab 4096²": (("f32", "Ab32a"), ("f32", "ab"), "1.0×"),
+    "s8 ab → Ab32a 4096²": (("s8", "ab"), ("s8", "Ab32a"), "1.0×"),
+    "s8 Ab32a → ab 4096²": (("s8", "Ab32a"), ("s8", "ab"), "1.0×"),
+    "f32 → s8 4096²": (("f32", "ab"), ("s8", "ab"), "1.0×"),
 }
+# name: (M = N = K, no target)
+PLAIN = {"f32 2048³, row-major, beside NumPy": (2048, "")}
 
 engine, rng = od.Engine("cpu"), np.random.default_rng(0)
 stream = od.Stream(engine)
@@ -61,7 +66,7 @@ def executor(pd, args):
     return lambda: primitive.execute(stream, args)
 
 
-def matmul(peer, isa, src, weights, m, size):
+def matmul(peer, isa, src, weights, m, size, is_fused):
     """Returns dst, onedpy's function, and oneDNN's by name."""
     scales, zero_points = {"weights": od.Scales(axes=(1,))}, {}
     if src == "u8":
@@ -70,16 +75,16 @@ def matmul(peer, isa, src, weights, m, size):
         scales["weights"] = od.Scales(axes=(0, 1), groups=(GROUP, 1))
     if weights == "u4":
         zero_points["weights"] = od.ZeroPoints(axes=(0, 1), groups=(GROUP, 1), dtype="u8")
-    attr = od.Attr(scales, zero_points, [od.Eltwise("gelu_tanh")])
+    attr = od.Attr(scales, zero_points, [od.Eltwise("gelu_tanh")]) if is_fused else od.Attr()
     descs = [((m, size), src), ((size, size), weights, "any"), ((m, size), "f32")]
-    bias = od.MemoryDesc((1, size), "f32")
+    bias = od.MemoryDesc((1, size), "f32") if is_fused else None
     pd = od.matmul_pd(engine, *(od.MemoryDesc(*d) for d in descs), attr, bias_md=bias, impl=isa)
 
     args = {name: random(pd.desc(name), 0.01 if "scales" in name else 1) for name in pd.args}
-    plain = od.Memory(od.MemoryDesc((size, size), "f32"), engine).write(args["weights"].numpy())
+    values = od.Memory(od.MemoryDesc((size, size), "f32"), engine).write(args["weights"].numpy())
     theirs = {}
     for layout in ("any", "ba", "ab"):
-        name, run = peer.matmul(args, attr, plain, layout)
+        name, run = peer.matmul(args, attr, values, layout)
         theirs[f"{name}, {layout}"] = run
     return args["dst"], executor(pd, args), theirs
 
@@ -93,6 +98,14 @@ def reorder(peer, isa, src, dst):
     if "dst_scales" in args:
         args["dst_scales"].write(np.full((1, 1), 0.5))
     return args["dst"], executor(pd, args), dict([peer.reorder(args, attr)])
+
+
+def plain(_, isa, size):
+    a, b, c = rng.uniform(-1, 1, (3, size, size)).astype(np.float32)
+    args = {"src": a, "weights": b, "dst": c}
+    args = {name: od.Memory.from_array(array, engine) for name, array in args.items()}
+    pd = od.matmul_pd(engine, *(memory.desc for memory in args.values()), impl=isa)
+    return args["dst"], executor(pd, args), {"NumPy's BLAS": lambda: np.matmul(a, b, out=c)}
 
 
 def check_agreement(dst, ours, theirs):
@@ -118,23 +131,23 @@ def one_round(run, clock):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--isa", choices=ONEDNN_ISA, default="avx2")
-    parser.add_argument("--threads", type=int, default=get_num_threads())
-    parser.add_argument("--rounds", type=int, default=7, help="each side's best round counts")
+    parser.add_argument("--threads", type=int, default=od.get_num_threads())
+    parser.add_argument("--rounds", type=int, default=5, help="each side's best round counts")
     parser.add_argument("--match", default="", help="only the cases whose name contains this")
     options = parser.parse_args()
     os.environ.update(
         ONEDNN_MAX_CPU_ISA=ONEDNN_ISA[options.isa], OMP_NUM_THREADS=str(options.threads)
     )
-    set_num_threads(options.threads)
+    od.set_num_threads(options.threads)
     peer = OneDnn()
     # One thread's own time stays meaningful on a busy machine.
     clock = time.thread_time if options.threads == 1 else time.perf_counter
 
     print(f"{options.isa}, {options.threads} threads, oneDNN {peer.version}\n")
     print(
-        "| Case | onedpy, ms | oneDNN, ms | Speed | AVX2 target | oneDNN ran |\n" + "|---" * 6 + "|"
+        "| Case | onedpy, ms | Peer, ms | Speed | AVX2 target | The peer ran |\n" + "|---" * 6 + "|"
     )
-    for make, cases in ((matmul, MATMULS), (reorder, REORDERS)):
+    for make, cases in ((matmul, MATMULS), (reorder, REORDERS), (plain, PLAIN)):
         for name, (*problem, target) in cases.items():
             if options.match not in name:
                 continue
@@ -144,7 +157,7 @@ def main():
             rounds = [[one_round(run, clock) for run in runs] for _ in range(options.rounds)]
             own, *others = np.min(rounds, axis=0) * 1e3
             best, winner = min(zip(others, theirs, strict=True))
-            print(f"| {name} | {own:.2f} | {best:.2f} | {best / own:.2f}× | {target}× | {winner} |")
+            print(f"| {name} | {own:.2f} | {best:.2f} | {best / own:.2f}× | {target} | {winner} |")
 
 
 if __name__ == "__main__":

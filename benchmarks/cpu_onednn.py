@@ -92,7 +92,7 @@ class OneDnn:
         weights, attributes = args["weights"], self.attr(attr)
         if weights.desc.dtype.is_integer and not args["src"].desc.dtype.is_integer:
             self.call("primitive_attr_set_fpmath_mode_v2", attributes, 0, 1)  # apply_to_int
-        operands = descs["src"], self.desc(weights.desc, layout), descs["bias"], descs["dst"]
+        operands = descs["src"], self.desc(weights.desc, layout), descs.get("bias"), descs["dst"]
         pd = self.new("matmul_primitive_desc_create", self.engine, *operands, attributes)
         descs["weights"] = c_void_p(self.library.dnnl_primitive_desc_query_md(pd, QUERY_WEIGHTS, 0))
         size = self.library.dnnl_memory_desc_get_size(descs["weights"])

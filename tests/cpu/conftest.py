@@ -1,7 +1,7 @@
 import pytest
 
 import onedpy as od
-from onedpy.backends.cpu import isa, threads
+from onedpy.backends.cpu import isa
 
 
 @pytest.fixture(params=[known.name for known in isa.KNOWN])
@@ -25,4 +25,4 @@ def stream(cpu):
 @pytest.fixture(autouse=True)
 def default_threads():
     yield
-    threads.set_num_threads(None)
+    od.set_num_threads(None)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+import onedpy as od
 from onedpy.backends.cpu import reorder
-from onedpy.backends.cpu.threads import set_num_threads
 from tests.support import Eltwise, GroupedMatmul, Matmul, Param, Reorder, Trial, check
 
 ROWS = (1, 2, 3, 4, 5, 7, 14, 155)
@@ -53,7 +53,7 @@ MATMULS = {
 
 @pytest.mark.parametrize("name", MATMULS)
 def test_matmul(cpu, impl, name):
-    set_num_threads(3)
+    od.set_num_threads(3)
     shapes = [f"{m}x1064:1064x83" for m in ROWS]
     check(cpu, MATMULS[name].but(runtime="M"), *shapes, impl=impl)
 
@@ -109,7 +109,7 @@ REORDERS = {
 
 @pytest.mark.parametrize("name", REORDERS)
 def test_reorder(cpu, impl, name):
-    set_num_threads(3)
+    od.set_num_threads(3)
     check(cpu, REORDERS[name], "531x579", impl=impl)
 
 
@@ -125,6 +125,6 @@ def test_a_rows_bits_are_the_same_from_every_kernel_and_thread_count(cpu, impl, 
     tall = Trial(cpu, case, "155x1064:1064x83")
     expected = tall.run(tall.pd(impl))["dst"]
     for m, count in ((1, 1), (3, 2), (20, 5)):
-        set_num_threads(count)
+        od.set_num_threads(count)
         short = Trial(cpu, case, f"{m}x1064:1064x83", tall.data | {"src": tall.data["src"][:m]})
         np.testing.assert_array_equal(short.run(short.pd(impl))["dst"], expected[:m])

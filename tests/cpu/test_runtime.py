@@ -11,7 +11,6 @@ import pytest
 
 import onedpy as od
 from onedpy.backends.cpu.jit.compiler import build
-from onedpy.backends.cpu.threads import get_num_threads, set_num_threads
 from tests.cpu.test_kernels import MATMULS, REORDERS
 from tests.support import Matmul, Param, Reorder, Trial, run_python
 
@@ -58,25 +57,25 @@ assert os.waitstatus_to_exitcode(os.wait()[1]) == 3
 
 @pytest.mark.parametrize("count", [0, -1, 2.0, "2", 10**6])
 def test_a_bad_thread_count_is_refused(count, monkeypatch):
-    set_num_threads(3)
+    od.set_num_threads(3)
     with pytest.raises(od.InvalidArgument, match="thread count"):
-        set_num_threads(count)
-    assert get_num_threads() == 3
-    set_num_threads(None)
+        od.set_num_threads(count)
+    assert od.get_num_threads() == 3
+    od.set_num_threads(None)
     monkeypatch.setenv("ONEDPY_NUM_THREADS", f"{count!r}")
     with pytest.raises(od.InvalidArgument, match="ONEDPY_NUM_THREADS"):
-        get_num_threads()
+        od.get_num_threads()
 
 
 def test_more_threads_than_were_booked_for_stay_within_the_scratchpad(cpu, best):
     trial = Trial(cpu, MATMULS["f32"], "150x300:300x700")
     pd = trial.pd(best)
-    set_num_threads(min(4 * get_num_threads(), 64))
+    od.set_num_threads(min(4 * od.get_num_threads(), 64))
     trial.run(pd)
 
 
 def test_python_threads_contend_for_the_pool(cpu, best):
-    set_num_threads(4)
+    od.set_num_threads(4)
     desc = od.MemoryDesc((200, 200), "f32")
     primitive = od.matmul_pd(cpu, desc, desc, desc, impl=best).create()
 

@@ -175,9 +175,16 @@ class Builder:
             is_wide = DataType.s32 in zero_points
         if problem.is_integer and not is_wide and not decoder.shift:
             return None
-        parameters = (o for tensor in problem.inputs for o in (tensor.zero_points, tensor.scales))
-        a, b, c, d = map(self.fields.optional, parameters)
-        folding = rows.Folding(self.isa, problem.dst.desc.rank, a, b, c, d, decoder.shift, is_wide)
+        folding = rows.Folding(
+            self.isa,
+            problem.dst.desc.rank,
+            self.fields.optional(problem.src.zero_points),
+            self.fields.optional(problem.src.scales),
+            self.fields.optional(problem.weights.zero_points),
+            self.fields.optional(problem.weights.scales),
+            decoder.shift,
+            is_wide,
+        )
         self.callees["fold"] = rows.emit_fold, folding
         return folding
 

@@ -37,16 +37,15 @@ def build(emit: Callable[..., Code], *structure: Hashable) -> Routine:
     """Compile `emit(*structure)`. The structure holds no sizes, so it serves many shapes."""
     code = emit(*structure)
     source = code.finish()
-    machine = _target_machine(code.isa)
-    key = source, code.isa, machine.triple, llvm.llvm_version_info
-    binary = cached("o", key, lambda: _compile(source, machine))
-    engine = llvm.create_mcjit_compiler(_parse(""), machine, use_lmm=True)
+    key = source, code.isa, llvm.get_process_triple(), llvm.llvm_version_info
+    binary = cached("o", key, lambda: _compile(source, code.isa))
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(code.isa), use_lmm=True)
     engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
     engine.finalize_object()
     return Routine(engine.get_function_address("routine"), tuple(code.fields), engine)
 
 
-def _target_machine(isa: Isa) -> Any:
+def _machine(isa: Isa) -> Any:
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         cpu=isa.cpu,
         features=",".join(f"+{feature}" for feature in isa.features),
@@ -56,15 +55,12 @@ def _target_machine(isa: Isa) -> Any:
     )
 
 
-def _parse(source: str) -> Any:
-    module = llvm.parse_assembly(source, llvm.create_context())
-    module.triple = llvm.get_process_triple()
-    module.verify()
-    return module
-
-
-def _compile(source: str, machine: Any) -> bytes:
-    return bytes(machine.emit_object(_parse(source)))
+def _compile(source: str, isa: Isa) -> bytes:
+    # A context of its own, since LLVM frees constants and types only with their context.
+    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        module.triple = llvm.get_process_triple()
+        module.verify()
+        return bytes(_machine(isa).emit_object(module))
 
 
 class Frames:

@@ -19,7 +19,7 @@ from functools import cache
 
 from onedpy.backends.cpu.isa import PORTABLE
 from onedpy.backends.cpu.jit.code import CACHE_LINE, I32, I64, POINTER, VOID, Code, Index, Value
-from onedpy.backends.cpu.jit.compiler import build
+from onedpy.backends.cpu.jit.compiler import Routine, build
 from onedpy.backends.cpu.threads import MAX_THREADS
 
 # An idle worker yields this often, for some 300 us, before it sleeps: long enough to bridge the
@@ -116,9 +116,7 @@ def _emit_alone() -> Code:
 class Pool:
     def __init__(self) -> None:
         self._routines = [build(emit) for emit in (_emit_alone, _emit_launch, _emit_serve)]
-        self._alone, self._launch, self._serve = map(
-            lambda routine, count: routine.function(count), self._routines, (2, 4, 2)
-        )
+        self._alone, self._launch, self._serve = map(Routine.function, self._routines, (2, 4, 2))
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)

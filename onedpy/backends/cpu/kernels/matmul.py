@@ -27,6 +27,7 @@ class Task:
 
 
 def emit_task(task: Task) -> Code:
+    """K is walked in blocks that fit the L1 cache. The sums start afresh with each segment."""
     decoder = task.decoder
     code = Code(decoder.arithmetic.isa, TASK_PARAMETERS)
     number, seat, previous = code.arguments
@@ -56,20 +57,19 @@ def emit_task(task: Task) -> Code:
 
     def multiply(k: Value, length: Value, a: Value, packed: Value) -> None:
         steps, fresh = length // depth, (k % segment == 0).to(I64, signed=False)
+        shared = sums, height, columns, steps, fresh
 
         def in_tiles() -> None:
             if not decoder.is_identity:
                 call("expand", packed, parameters, expanded, columns, steps)
             weights = packed if decoder.is_identity else expanded
             ahead = packed.at(block_length * k_bytes) if task.packed else packed
-            call(
-                "multiply", a, weights, sums, height, columns, steps, fresh, ahead, length * k_bytes
-            )
+            call("multiply", a, weights, *shared, ahead, length * k_bytes)
 
         code.branch(
             height > STREAM_ROWS,
             in_tiles,
-            lambda: call("stream", a, packed, parameters, sums, height, columns, steps, fresh),
+            lambda: call("stream", a, packed, parameters, *shared),
         )
 
     with code.when(rows > 0):

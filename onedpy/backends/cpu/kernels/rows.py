@@ -76,17 +76,16 @@ def emit_pack(packing: Packing) -> Code:
         return kept
 
     for row in code.loop(0, rows):
-        index = row_index(code, first_row + row, len(src.dims))
+        leading = row_index(code, first_row + row, len(src.dims))
         segment = code.field("segment") if packing.has_row_sums else length
         cursor = [row_sums.at(row * WORD)]
         for start in code.loop(0, length, segment, cursor):
             total = [code.constant(0, arithmetic.element, LANES)]
             for k in code.loop(start, code.min(start + segment, length), LANES, total):
-                src.prefetch(code, [*index, k + READ_AHEAD])
-                value = src.load(code, [*index, k], length - k, arithmetic.element)
-                total[0] += store(
-                    row, k, apply(packing.dequantization, value, [*index, k], length - k)
-                )
+                index, count = [*leading, k], length - k
+                src.prefetch(code, [*leading, k + READ_AHEAD])
+                value = src.load(code, index, count, arithmetic.element)
+                total[0] += store(row, k, apply(packing.dequantization, value, index, count))
             if packing.has_row_sums:
                 cursor[0].store(total[0].reduce(Value.__add__))
                 cursor[0] = cursor[0].at(code.field("row_capacity") * WORD)
@@ -128,6 +127,9 @@ def emit_fold(folding: Folding) -> Code:
     def load_sums(row: Value, column: Value) -> Value:
         return sums.at(row * PANEL_BYTES + column * WORD).load(vector(I32, LANES)).to(exact)
 
+    def accumulate(total: Value, value: Value) -> None:
+        total.store(code.branch(k > 0, lambda: total.load(value.type) + value, lambda: value))
+
     for column in code.loop(0, columns, LANES):
         place, count = [*batch, k, first_column + column], columns - column
         zero = code.constant(folding.weights_shift, exact, LANES)
@@ -148,8 +150,7 @@ def emit_fold(folding: Folding) -> Code:
                 value = value.to(F32) * scale
             if folding.src_scales:
                 value *= folding.src_scales.load_one(code, index)
-            total = totals.at(row * TOTALS_PITCH + column * (value.bits // 8))
-            total.store(code.branch(k > 0, lambda: total.load(value.type) + value, lambda: value))  # noqa: B023
+            accumulate(totals.at(row * TOTALS_PITCH + column * (value.bits // 8)), value)
     return code
 
 
