@@ -10,7 +10,7 @@ CARD := $(if $(shell command -v nvidia-smi),cuda)
 NVRTC := $(if $(filter Linux,$(shell uname -s)),cuda)
 extras = $(addprefix $(VENV)/.with-,$(1) $(EXTRAS))
 
-.PHONY: demo test lint
+.PHONY: demo test test-amd lint dpex
 .NOTPARALLEL:
 
 demo: $(VENV)/.ready $(call extras,$(CARD))
@@ -19,11 +19,23 @@ demo: $(VENV)/.ready $(call extras,$(CARD))
 test: $(call extras,test $(NVRTC))
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
 
+# The AMD back end over doubles of ROCm's libraries, which need gcc and g++.
+test-amd: $(call extras,test rocm)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 -p tests.amd.doubles --engine=hip \
+		tests/engines tests/amd $(ARGS)
+
 lint: $(call extras,lint)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# numba-dpex needs old versions of everything, so it gets an environment of its own.
+dpex: export LD_LIBRARY_PATH := $(CURDIR)/.venv-dpex/lib
+dpex:
+	$(MAKE) VENV=.venv-dpex .venv-dpex/.with-dpex .venv-dpex/.with-test
+	.venv-dpex/bin/python examples/dpex_interop.py
+	.venv-dpex/bin/python -m pytest tests/sycl
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
