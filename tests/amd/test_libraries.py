@@ -79,6 +79,14 @@ def test_tf32_only_where_it_exists(cards):
         assert len(check(engine, case, cases.SHAPE)) == 3
 
 
+def test_tuning_races_both_libraries(cards, counter, tmp_path, monkeypatch):
+    monkeypatch.setenv("ONEDPY_CACHE_DIR", str(tmp_path))
+    case = cases.HIPBLASLT["relu-bias"].case.but(options={"scratchpad": "library"})
+    trial, before = Trial(cards["gfx942"], case, "16x128:128x16"), counter("rocblas", "launches")
+    trial.run(trial.pd(), trial.pd().create(tune=True))
+    assert counter("rocblas", "launches") > before
+
+
 def test_a_deterministic_problem_goes_to_rocblas(cards):
     pd = cases.ROCBLAS["deterministic"].case.pd(cards["gfx942"], cases.SHAPE)
     assert pd.impl == "hip:rocblas"

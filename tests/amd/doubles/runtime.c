@@ -8,10 +8,11 @@
 #include <search.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "double.h"
 
-enum { MAX_DEVICES = 8, ALIGNMENT = 256, MAX_POISONED = 1 << 20 };
+enum { MAX_DEVICES = 8, ALIGNMENT = 256, PAGE = 4096, MAX_POISONED = 1 << 20 };
 enum { CAPTURE_NONE, CAPTURE_ACTIVE, CAPTURE_INVALIDATED };
 enum { MODE_RELAXED = 2 };
 enum { HOST_TO_DEVICE = 1, DEVICE_TO_HOST, DEVICE_TO_DEVICE, BY_ADDRESS };
@@ -310,12 +311,19 @@ bool double_owns(const void* address, size_t size) {
   return a && a->device == current && size <= (size_t)(a->start + a->size - (char*)address);
 }
 
+static size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
+
+// An allocation ends as near to an inaccessible page as its alignment allows.
 int hipMalloc(void** address, size_t size) {
   LOCK;
   UNSAFE_IN_CAPTURE;
   REQUIRE(size <= CAPACITY - used[current], hipErrorOutOfMemory);
   if (!size) return *address = NULL, hipSuccess;
-  REQUIRE(!posix_memalign(address, ALIGNMENT, size), hipErrorOutOfMemory);
+  const size_t length = round_up(size, PAGE);
+  char* pages = mmap(NULL, length + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  REQUIRE(pages != MAP_FAILED, hipErrorOutOfMemory);
+  mprotect(pages, length, PROT_READ | PROT_WRITE);
+  *address = pages + length - round_up(size, ALIGNMENT);
   memset(*address, 0xff, size < MAX_POISONED ? size : MAX_POISONED);
   Allocation* allocation = malloc(sizeof(Allocation));
   *allocation = (Allocation){*address, size, current};
@@ -332,7 +340,8 @@ int hipFree(void* address) {
   finish_device(allocation->device);
   used[allocation->device] -= allocation->size;
   tdelete(allocation, &allocations, compare_ranges);
-  return free(address), free(allocation), hipSuccess;
+  munmap((char*)address - (uintptr_t)address % PAGE, round_up(allocation->size, PAGE) + PAGE);
+  return free(allocation), hipSuccess;
 }
 
 int hipMemGetInfo(size_t* available, size_t* total) {

@@ -87,7 +87,7 @@ def kept_sources():
 KEPT = kept_sources()
 
 
-@pytest.mark.parametrize("arch", INSTINCT)
 @pytest.mark.parametrize("index", range(len(KEPT)))
+@pytest.mark.parametrize("arch", INSTINCT)
 def test_every_kernel_of_the_suite(rocm, arch, index):
     compile_for(arch, KEPT[index])

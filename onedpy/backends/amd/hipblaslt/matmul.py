@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Self
 
 from onedpy.backends.amd.device import HipDevice
@@ -33,19 +33,15 @@ TUNED_ALGORITHMS = 8
 
 @cache
 def modes(arch: str) -> tuple[Mode, ...]:
-    def pairs(*types: DataType) -> Iterable[tuple[DataType, DataType]]:
-        return itertools.product(types, types)
-
     mx = (*OCP, T.f4_e2m1) if arch == "gfx950" else ()
     fp8 = FNUZ if arch == "gfx942" else OCP if arch.startswith(("gfx950", "gfx120")) else ()
+    narrow = partial(Mode, outputs=FLOATS, k_major=True)
     return (
         *(
-            Mode(
-                p, FLOATS, k_major=True, multiples=(16, 16, 128), block_scales=MX_SCALES, dense=True
-            )
-            for p in pairs(*mx)
+            narrow(pair, multiples=(16, 16, 128), block_scales=MX_SCALES, dense=True)
+            for pair in itertools.product(mx, mx)
         ),
-        *(Mode(pair, FLOATS, k_major=True, multiples=(1, 1, 16)) for pair in pairs(*fp8)),
+        *(narrow(pair, multiples=(1, 1, 16)) for pair in itertools.product(fp8, fp8)),
         Mode((T.s8, T.s8), (T.s32,)),
         Mode((T.bf16, T.bf16), (T.f32, T.bf16)),  # before f16, whose subnormals gfx90a flushes
         Mode((T.f16, T.f16), (T.f32, T.f16)),
@@ -59,31 +55,35 @@ class HipblasltMatmul(BlasMatmul[HipDevice]):
     rank = 0
     """Which of the heuristic's algorithms to take."""
 
-    def modes(self) -> Sequence[Mode]:
+    def __init__(self, device: HipDevice, problem: Matmul) -> None:
+        super().__init__(device, problem)
         require(
-            self.problem.is_integer or not self.problem.attr.deterministic,
+            problem.is_integer or not problem.attr.deterministic,
             "deterministic: its kernels that split K may add with atomics",
         )
-        self.device.library(Hipblaslt)
+        self.hipblaslt = device.library(Hipblaslt)
+
+    def modes(self) -> Sequence[Mode]:
         return modes(self.device.arch)
 
     def call(self, gemm: Gemm, scratch: Scratchpad) -> Sequence[Step]:
         extents = gemm.m, gemm.n, gemm.k, gemm.a.ld, gemm.b.ld, gemm.d.ld
         strides = gemm.a.batch_stride, gemm.b.batch_stride, gemm.d.batch_stride
         require(max(*extents, *strides) <= MAX_EXTENT, "a dim or a stride is 2**31 or more")
-        hipblaslt, call = self.device.library(Hipblaslt), Call(gemm)
+        call = Call(gemm)
         try:
-            found = hipblaslt.algorithms(
+            found = self.hipblaslt.algorithms(
                 call.operation(), call.layouts, self.workspace_limit(gemm), self.rank + 1
             )
         except BackendError as error:
             raise Decline(str(error)) from error
         require(found, "its heuristic has no algorithm for this problem")
         workspace = self.book_workspace(scratch, gemm, found[-1].workspace_size)
-        return [Multiply(hipblaslt, call, found[-1], workspace)]
+        return [Multiply(self.hipblaslt, call, found[-1], workspace)]
 
     def variants(self, problem: Matmul) -> Iterable[Self]:
-        for rank in range(1, TUNED_ALGORITHMS):
+        # The heuristic's order differs between shapes, so a rank can be tuned only for one.
+        for rank in () if self.is_runtime else range(1, TUNED_ALGORITHMS):
             plan = copy.copy(self)
             plan.rank, plan.variant = rank, f"algorithm {rank}"
             yield plan

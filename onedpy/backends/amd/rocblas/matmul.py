@@ -17,7 +17,7 @@ from onedpy.memory.dtypes import DataType
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.plan import Decline, Step, dispatch, require
-from onedpy.primitives.problem import Reorder
+from onedpy.primitives.problem import Matmul, Reorder
 
 T = DataType
 MODES = (
@@ -32,8 +32,11 @@ MODES = (
 class RocblasMatmul(BlasMatmul[HipDevice]):
     name = "rocblas"
 
+    def __init__(self, device: HipDevice, problem: Matmul) -> None:
+        super().__init__(device, problem)
+        self.rocblas = device.library(Rocblas)
+
     def modes(self) -> Sequence[Mode]:
-        self.device.library(Rocblas)
         return MODES
 
     def call(self, gemm: Gemm, scratch: Scratchpad) -> Sequence[Step]:
@@ -45,14 +48,14 @@ class RocblasMatmul(BlasMatmul[HipDevice]):
             not (epilogue.addend and gemm.mode.accumulator.is_integer),
             "its integer beta is whole, and wraps around where the sum post-op saturates",
         )
-        rocblas, after = self.device.library(Rocblas), self._on_miopen(gemm, scratch)
+        after = self._on_miopen(gemm, scratch)
         try:
-            needed = rocblas.workspace(gemm)
+            needed = self.rocblas.workspace(gemm)
         except BackendError as error:
             raise Decline(str(error)) from error
         limit = self.workspace_limit(gemm)
         size = limit if self.is_runtime else min(needed, limit)
-        return [Multiply(rocblas, gemm, scratch.book("workspace", size), size), *after]
+        return [Multiply(self.rocblas, gemm, scratch.book("workspace", size), size), *after]
 
     def _on_miopen(self, gemm: Gemm, scratch: Scratchpad) -> list[Step]:
         """The bias and the activation. Declining a narrow D brings an f32 one in scratch."""
