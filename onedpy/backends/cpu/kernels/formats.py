@@ -57,6 +57,20 @@ def decode(raw: Value, dtype: DataType, element: Type = F32) -> Value:
     return _decode_minifloat(raw, dtype)
 
 
+def decode_element(words: Value, position: int, dtype: DataType, zero: Value | None) -> Value:
+    """One of the elements that are packed in each word, as f32, less its zero point."""
+    if dtype.bits > 4 or not dtype.is_integer or words.code.isa == AVX512:
+        value = decode(words.shift_in_zeros(position * dtype.bits), dtype)
+        return value if zero is None else value - zero
+    # Shifts and conversions compete with multiplies for ports. So the nibble stays where it is, as
+    # the mantissa of a float whose exponent makes it count in units.
+    half, shift = words.shift_in_zeros(position // 4 * 16), position % 4 * 4
+    bias = -int(dtype.min)
+    biased = (half & (0xF << shift)) ^ ((BIAS + MANTISSA - shift) << MANTISSA | bias << shift)
+    base = float((1 << (MANTISSA - shift)) + bias)
+    return biased.view(F32) - (base if zero is None else zero + base)
+
+
 def _look_up(permute: str, raw: Value, dtype: DataType) -> Value:
     """Index a register that holds the type's first values, one in each lane."""
     values = np.arange(raw.lanes, dtype=np.uint8).view(dtype.numpy).astype(np.float32)

@@ -31,6 +31,7 @@ from onedpy.backends.cpu.kernels.tensor import LANES, Tensor
 from onedpy.memory.dtypes import DataType
 
 STREAM_ROWS = 4  # up to here, weights are multiplied as they are decoded
+STREAM_VECTORS = 4  # of sums in a row: enough to hide the latency of a multiply-add
 STREAM_AHEAD = 4096  # the fewest bytes between a streamed word and its prefetch
 PARAMETER_BYTES = 2 * PANEL_BYTES  # staged for each span of K: zero points, then scales
 
@@ -76,8 +77,8 @@ class Decoder:
     def decode(self, words: Value, step: int, zero_points: Value, scales: Value) -> Value:
         bits = self.dtype.bits
         if not self.arithmetic.is_integer:
-            value = formats.decode(words.shift_in_zeros(step * bits), self.dtype)
-            value = value - zero_points if self.has_zero_points else value
+            zeros = zero_points if self.has_zero_points else None
+            value = formats.decode_element(words, step, self.dtype, zeros)
             return value * scales if self.has_scales else value
         if self.arithmetic.depth == 4:
             words = words ^ (0x80808080 if bits == 8 else 0x88888888) if self.shift else words
@@ -143,8 +144,8 @@ def emit_stream(decoder: Decoder) -> Code:
     following = packed.at(code.max(steps * (PANEL_BYTES // decoder.steps), STREAM_AHEAD))
 
     def emit_rows(height: int) -> None:
-        # Half of the registers hold sums, which is enough to hide the latency of a multiply-add.
-        vectors = min(PANEL // isa.lanes, isa.registers // 2 >> (height - 1).bit_length())
+        # At most half of the registers hold sums: the decoder needs the rest.
+        vectors = min(STREAM_VECTORS, isa.registers // 2 >> (height - 1).bit_length())
         size = vectors * isa.lanes * WORD
         for column in code.loop(0, columns, vectors * isa.lanes):
             tile, skip = arithmetic.zeros(code, height * vectors), column * WORD
