@@ -1,0 +1,5 @@
+"""One call for a whole job, on NumPy, PyTorch or CuPy arrays. docs/functions.md describes them."""
+
+from onedpy.functional.functions import dequantize, matmul, quantize, reorder
+
+__all__ = ["dequantize", "matmul", "quantize", "reorder"]
