@@ -1,0 +1,180 @@
+"""SmolLM2 in every scheme of onedpy.torch, beside the float model.
+
+Prints each one's answer, perplexity, weight bytes and tokens a second. It fails if a perplexity
+is more than 3% from that of the same scheme, simulated in plain PyTorch.
+Needs PyTorch and transformers: pip install ".[examples]"
+"""
+
+import argparse
+import copy
+import sys
+import time
+
+import torch
+import torch.nn.functional as F
+
+from onedpy.torch import SCHEMES, quantize_
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOLERANCE = 0.03
+QUESTION = "Why is the sky blue?"
+TEXT = """\
+A river begins as rain. Some of the water sinks into the ground, and the rest runs downhill in \
+small streams, which join one another until they are large enough to have a name. In the mountains \
+the river is fast and cold, and it cuts a narrow valley into the rock. Lower down it slows, and \
+drops the sand and mud that it has carried. Over thousands of years this builds a wide, flat plain \
+with some of the best soil in the world, which is why so many of the first cities were built \
+beside rivers.
+
+Bread needs only four ingredients: flour, water, salt and yeast. Mix them in a large bowl, and \
+knead the dough for about ten minutes, until it is smooth. Cover it with a cloth and leave it in a \
+warm place for an hour or two. As the yeast feeds on the sugars in the flour it gives off carbon \
+dioxide, and the dough doubles in size. Shape it into a loaf, let it rise once more, and bake it \
+in a hot oven until the crust is brown and the bottom sounds hollow when you tap it.
+
+A computer stores every number as a pattern of bits. With more bits a number can be more precise, \
+but it also takes more memory, and more time to move from the memory to the processor. For many \
+tasks that precision is not needed. A photograph looks much the same when its colours are rounded \
+a little, and a piece of music sounds much the same when its quietest details are left out.
+
+The old woman opened the door and looked out at the snow. It had been falling all night, and the \
+road to the village had disappeared. "Nobody will come today," she said to the cat, and she put \
+another log on the fire. But just before noon there was a knock, and on the step stood a boy of \
+about ten, with a letter in his hand and no coat. She pulled him inside, gave him a blanket and a \
+bowl of soup, and only then sat down by the window to read what her brother had written.
+"""
+
+
+def in_blocks(rounding, x, rows, columns):
+    """Round each block of a matrix, given as the last dim. Zeros pad the last blocks."""
+    padded = F.pad(x, (0, -x.shape[1] % columns, 0, -x.shape[0] % rows))
+    blocks = padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows)).transpose(1, 2)
+    rounded = rounding(blocks.flatten(2)).view(blocks.shape).transpose(1, 2)
+    return rounded.reshape(padded.shape)[: x.shape[0], : x.shape[1]]
+
+
+def as_int8(x):
+    scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return (x / scale).round() * scale
+
+
+def as_fp8(x):
+    scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448
+    return (x / scale).to(torch.float8_e4m3fn).float() * scale
+
+
+def as_uint4(x):
+    low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
+    scale = ((high - low) / 15).clamp(min=2**-24).half().float()
+    zero = (-low / scale).round()
+    return ((x / scale + zero).round().clamp(0, 15) - zero) * scale
+
+
+def as_mxfp4(x):
+    scale = torch.exp2(x.abs().amax(-1, keepdim=True).clamp(min=1e-30).log2().floor() - 2)
+    step = torch.exp2((x / scale).abs().clamp(1, 4).log2().floor() - 1)
+    return ((x / scale / step).round() * step).clamp(-6, 6) * scale
+
+
+# How each scheme rounds a layer's weights, and its input.
+SIMULATIONS = {
+    "w8a8": (as_int8, as_int8),
+    "fp8_rowwise": (as_fp8, as_fp8),
+    "fp8_blockwise": (
+        lambda w: in_blocks(as_fp8, w, 128, 128),
+        lambda x: in_blocks(as_fp8, x, 1, 128),
+    ),
+    "w8a16": (as_int8, lambda x: x),
+    "w4a16": (lambda w: in_blocks(as_uint4, w, 1, 128), lambda x: x),
+    "mxfp4": (lambda w: in_blocks(as_mxfp4, w, 1, 32), lambda x: x),
+}
+
+
+def simulated(module, scheme):
+    """An f32 copy whose linear layers round their weights and inputs as the scheme does."""
+    round_weights, round_input = SIMULATIONS[scheme]
+    module = copy.deepcopy(module).float()
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = round_weights(layer.weight.data)
+            layer.register_forward_pre_hook(
+                lambda _, xs: round_input(xs[0].reshape(-1, xs[0].shape[-1])).view(xs[0].shape)
+            )
+    return module
+
+
+def with_decoder(model, decoder):
+    """The model with other decoder layers. It shares the embedding, which is also the head."""
+    return copy.deepcopy(model, {id(model.model.layers): decoder, id(w := model.lm_head.weight): w})
+
+
+def perplexity(model, tokens):
+    return model(tokens, labels=tokens).loss.exp().item()
+
+
+def answer(model, tokenizer, length):
+    """The greedy answer, and the tokens a second once the prompt has been read."""
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": QUESTION}], add_generation_prompt=True, tokenize=False
+    )
+    tokens, cache = tokenizer(prompt, return_tensors="pt").input_ids.to(model.device), None
+    chosen, times = [], []
+    for _ in range(length):
+        start = time.perf_counter()
+        output = model(tokens, past_key_values=cache, use_cache=True)
+        tokens, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
+        chosen.append(tokens.item())
+        times.append(time.perf_counter() - start)
+    return tokenizer.decode(chosen), 1 / torch.tensor(times[1:]).median().item()
+
+
+@torch.no_grad()
+def main() -> int:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "model", nargs="?", default=MODEL, help="a name on Hugging Face, or a folder"
+    )
+    parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=SCHEMES)
+    parser.add_argument("--tokens", type=int, default=24, help="to generate, at least 2")
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    if options.tokens < 2:
+        parser.error("--tokens must be at least 2")
+
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    model = AutoModelForCausalLM.from_pretrained(options.model).to(options.device, torch.float32)
+    text = tokenizer(TEXT, return_tensors="pt").input_ids.to(model.device)
+    layers = model.model.layers
+
+    print(f"{'scheme':<14}{'perplexity':>10}{'simulated':>11}{'layers MB':>11}{'tokens/s':>10}")
+    passed = True
+    for scheme in ("f32", *options.schemes):
+        if scheme == "f32":
+            variant = model
+            measured = expected = perplexity(model, text)
+        else:
+            expected = perplexity(with_decoder(model, simulated(layers, scheme)), text)
+            variant = copy.deepcopy(model)
+            quantize_(
+                variant,
+                scheme,
+                filter=lambda name, _: name != "lm_head",
+                fuse=type(layers[0].mlp),
+                progress=sys.stderr.isatty(),
+            )
+            measured = perplexity(variant, text)
+        weights = (*variant.model.layers.parameters(), *variant.model.layers.buffers())
+        megabytes = sum(tensor.nbytes for tensor in weights) / 1e6
+        said, speed = answer(variant, tokenizer, options.tokens)
+        print(f"{scheme:<14}{measured:>10.3f}{expected:>11.3f}{megabytes:>11.1f}{speed:>10.1f}")
+        print(f"    {said!r}", flush=True)
+        passed &= abs(measured / expected - 1) <= TOLERANCE
+    verdict = "every" if passed else "not every"
+    print(f"{verdict} perplexity is within {TOLERANCE:.0%} of its simulation")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,139 @@
+"""Layers from the tensors of other projects' checkpoints, which keep their owners' names."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+import onedpy as od
+from onedpy.torch.linear import FLOATS, QuantizedLinear
+from onedpy.torch.stored import Format, Stored, expect
+
+NIBBLES = 8
+"""In an int32."""
+ONE_IN_EACH_NIBBLE = 0x1111_1111
+AWQ_NIBBLE_OF_COLUMN = (0, 4, 1, 5, 2, 6, 3, 7)
+MX_BLOCK_BYTES = 16
+
+
+def from_gptq(
+    qweight: Tensor,
+    qzeros: Tensor,
+    scales: Tensor,
+    g_idx: Tensor,
+    bias: Tensor | None = None,
+    *,
+    version: int = 1,
+) -> QuantizedLinear:
+    """A w4a16 layer. `version` is 2 if the configuration's checkpoint_format is "gptq_v2".
+
+    With act-order, the weights are sorted by group, and the layer sorts its input to match.
+    """
+    if version not in (1, 2):
+        raise od.InvalidArgument(f"version must be 1 or 2, not {version!r}")
+    expect("g_idx", g_idx, (None,), torch.int32, torch.int64)
+    expect("scales", scales, (None, None), *FLOATS)
+    k, (groups, n) = len(g_idx), scales.shape
+    expect("qweight, of 4 bits,", qweight, (-(-k // NIBBLES), n), torch.int32)
+    expect("qzeros", qzeros, (groups, -(-n // NIBBLES)), torch.int32)
+    if version == 1:  # A zero point of 0 borrowed from its neighbour, so add whole words.
+        qzeros = qzeros + ONE_IN_EACH_NIBBLE
+
+    sorted_groups, order = g_idx.sort(stable=True)
+    places, group_size = torch.arange(k, device=g_idx.device), int((g_idx == 0).sum())
+    if not group_size or (sorted_groups != places // group_size).any():
+        raise od.InvalidArgument("g_idx must give each group but the last equally many features")
+    extra = {} if order.equal(places) else {"input_order": order.int()}
+    codes = _nibbles(qweight.T)[:, order.to(qweight.device)]
+    return _w4a16(codes, scales, _nibbles(qzeros)[:, :n], group_size, bias, **extra)
+
+
+def from_awq(
+    qweight: Tensor, qzeros: Tensor, scales: Tensor, bias: Tensor | None = None
+) -> QuantizedLinear:
+    """A w4a16 layer, from AWQ's "gemm" version."""
+    expect("scales", scales, (None, None), *FLOATS)
+    groups, n = scales.shape
+    expect("qweight", qweight, (None, n // NIBBLES), torch.int32)
+    expect("qzeros", qzeros, (groups, n // NIBBLES), torch.int32)
+    if not groups or len(qweight) % groups:
+        raise od.InvalidArgument(f"{len(qweight)} input features do not make {groups} equal groups")
+    codes, zero_points = (
+        _nibbles(words).view(*words.shape, NIBBLES)[..., AWQ_NIBBLE_OF_COLUMN].flatten(1)
+        for words in (qweight, qzeros)
+    )
+    return _w4a16(codes.T, scales, zero_points, len(qweight) // groups, bias)
+
+
+def from_compressed_tensors(
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    weight_zero_point: Tensor | None = None,
+    input_scale: Tensor | None = None,
+    input_zero_point: Tensor | None = None,
+) -> QuantizedLinear:
+    """A w8a8 layer from int8 weights, or an fp8_rowwise one from float8_e4m3fn.
+
+    Activations get a scale for each token, unless the checkpoint has its own `input_scale`.
+    """
+    expect("weight", weight, (None, None), torch.int8, torch.float8_e4m3fn)
+    n, k = weight.shape
+    if isinstance(weight_scale, Tensor) and weight_scale.numel() == 1:
+        weight_scale = weight_scale.reshape(1, 1).expand(n, 1)
+    expect("weight_scale", weight_scale, (n, 1), *FLOATS)
+    if weight_zero_point is not None and weight_zero_point.float().any():
+        raise od.InvalidArgument("weight_zero_point must be 0: the weights must be symmetric")
+    tensors = {"qweight": weight, "scales": weight_scale.float()}
+    if input_scale is not None:
+        tensors["input_scale"] = input_scale.float().flatten()
+    if input_zero_point is not None and input_zero_point.float().any():
+        tensors["input_zero_point"] = input_zero_point.int().flatten()
+    scheme = "fp8_rowwise" if weight.is_floating_point() else "w8a8"
+    return _layer(Format.of(scheme, k, n), tensors, bias)
+
+
+def from_block_fp8(
+    weight: Tensor, weight_scale_inv: Tensor, bias: Tensor | None = None
+) -> QuantizedLinear:
+    """An fp8_blockwise layer, as DeepSeek-V3 stores them. The scales multiply, despite the name."""
+    expect("weight", weight, (None, None), torch.float8_e4m3fn)
+    format = Format.of("fp8_blockwise", weight.shape[1], weight.shape[0])
+    grid, _ = format.tensors()["scales"]
+    expect("weight_scale_inv", weight_scale_inv, grid, *FLOATS, torch.float8_e8m0fnu)
+    return _layer(format, {"qweight": weight, "scales": weight_scale_inv.float()}, bias)
+
+
+def from_gpt_oss(blocks: Tensor, scales: Tensor, bias: Tensor | None = None) -> QuantizedLinear:
+    """An mxfp4 layer, from one expert's slice of the checkpoint's tensors."""
+    expect("blocks, of one expert,", blocks, (None, None, MX_BLOCK_BYTES), torch.uint8)
+    qweight = blocks.flatten(1)
+    format = Format.of("mxfp4", 2 * qweight.shape[1], len(qweight))
+    return _layer(format, {"qweight": qweight, "scales": scales}, bias)
+
+
+def _nibbles(words: Tensor) -> Tensor:
+    """Each int32 of a row as eight bytes, from its lowest nibble up."""
+    pairs = words.flatten().contiguous().view(torch.uint8)
+    return torch.stack([pairs & 0xF, pairs >> 4], -1).view(len(words), NIBBLES * words.shape[1])
+
+
+def _w4a16(
+    codes: Tensor,
+    scales: Tensor,
+    zero_points: Tensor,
+    group_size: int,
+    bias: Tensor | None,
+    **extra: Tensor,
+) -> QuantizedLinear:
+    """`codes` is [N, K]; the scales and zero points are [groups, N]."""
+    n, k = codes.shape
+    even = torch.nn.functional.pad(codes, (0, k % 2))
+    qweight = even[:, 0::2] | even[:, 1::2] << 4
+    tensors = {"qweight": qweight, "scales": scales.T.half(), "zero_points": zero_points.T}
+    return _layer(Format.of("w4a16", k, n, group_size), tensors | extra, bias)
+
+
+def _layer(format: Format, tensors: dict[str, Tensor], bias: Tensor | None) -> QuantizedLinear:
+    return QuantizedLinear(Stored(format, tensors).validated(), bias)

@@ -1,0 +1,76 @@
+"""Layers that are split between the ranks of a torch.distributed group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import onedpy as od
+from onedpy.torch.linear import QuantizedLinear
+from onedpy.torch.stored import Stored
+
+
+class ColumnParallelLinear(QuantizedLinear):
+    """This rank's share of a layer's output features. It takes the whole input.
+
+    With `gather`, every rank gets the whole output.
+    """
+
+    def __init__(
+        self,
+        layer: QuantizedLinear,
+        group: dist.ProcessGroup | None = None,
+        *,
+        gather: bool = False,
+    ) -> None:
+        stored, features = _shard(Stored.outputs, layer, "out_features", group)
+        super().__init__(stored, None if layer.bias is None else layer.bias[features])
+        self.group, self.gather = group, gather
+
+    def forward(self, x: Tensor, up: Tensor | None = None) -> Tensor:
+        """`up` is this rank's share."""
+        share = super().forward(x, up)
+        if not self.gather:
+            return share
+        shares = [torch.empty_like(share) for _ in range(dist.get_world_size(self.group))]
+        dist.all_gather(shares, share.detach(), self.group)
+        shares[dist.get_rank(self.group)] = share  # so that a backward pass still raises
+        return torch.cat(shares, -1)
+
+
+class RowParallelLinear(QuantizedLinear):
+    """This rank's share of a layer's input features, which it takes. It gives the whole output."""
+
+    def __init__(self, layer: QuantizedLinear, group: dist.ProcessGroup | None = None) -> None:
+        stored, _ = _shard(Stored.inputs, layer, "in_features", group)
+        super().__init__(stored, layer.bias if dist.get_rank(group) == 0 else None)
+        self.group = group
+
+    def forward(self, x: Tensor, up: Tensor | None = None) -> Tensor:
+        total = super().forward(x)
+        dist.all_reduce(total.detach(), group=self.group)
+        return total if up is None else torch.nn.functional.silu(total) * up
+
+
+def _shard(
+    cut: Callable[[Stored, int, int], Stored],
+    layer: QuantizedLinear,
+    features: str,
+    group: dist.ProcessGroup | None,
+) -> tuple[Stored, slice]:
+    """Shares are equal, so that one layer's outputs are the next one's inputs."""
+    if type(layer) is not QuantizedLinear:
+        raise od.InvalidArgument(f"layer must be a whole QuantizedLinear, not {layer!r}")
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    if rank < 0:
+        raise od.InvalidArgument("this process is not in the group")
+    share, rest = divmod(getattr(layer, features), ranks)
+    if rest:
+        raise od.InvalidArgument(
+            f"{ranks} ranks cannot share {getattr(layer, features)} {features}"
+        )
+    start, stop = rank * share, (rank + 1) * share
+    return cut(layer._unpack(), start, stop), slice(start, stop)

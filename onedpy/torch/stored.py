@@ -1,0 +1,225 @@
+"""The stored format: a layer's weights as plain tensors, the same on every device.
+
+Every release reads every earlier VERSION, which tests/pytorch/fixtures/ holds it to.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+
+import torch
+from torch import Tensor
+
+import onedpy as od
+from onedpy.functional.frameworks import PYTORCH
+from onedpy.torch.schemes import Scheme, scheme_named
+
+VERSION = 1
+LARGEST_NIBBLE = 15
+OPTIONAL = ("input_order", "input_scale", "input_zero_point")
+TENSORS = ("qweight", "scales", "zero_points", *OPTIONAL)
+
+_TORCH_TYPES = {
+    "s8": torch.int8,
+    "f8_e4m3": torch.float8_e4m3fn,
+    "f16": torch.float16,
+    "f32": torch.float32,
+}
+
+
+@dataclass(frozen=True)
+class Format:
+    """What the tensors mean."""
+
+    scheme: str
+    in_features: int
+    out_features: int
+    group_size: int | None
+
+    def __post_init__(self) -> None:
+        size, usual = self.group_size, self.recipe.group_size
+        if self.scheme != "w4a16" and size != usual:
+            raise od.InvalidArgument(f"{self.scheme} has a group_size of {usual}, not {size!r}")
+        if self.scheme == "w4a16" and not (isinstance(size, int) and size > 0):
+            raise od.InvalidArgument(f"group_size must be a positive integer, not {size!r}")
+
+    @classmethod
+    def of(cls, scheme: str, k: int, n: int, group_size: int | None = None) -> Format:
+        return cls(
+            scheme, k, n, scheme_named(scheme).group_size if group_size is None else group_size
+        )
+
+    @classmethod
+    def decode(cls, header: Tensor) -> Format:
+        try:
+            fields = json.loads(bytes(header.tolist()))
+            version = fields.pop("version")
+            if version == VERSION:
+                return cls(**fields)
+        except (ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
+            raise od.InvalidArgument(f"format is not a layer's header: {error!r}") from error
+        raise od.InvalidArgument(f"format has version {version}, and this onedpy reads {VERSION}")
+
+    def encode(self) -> Tensor:
+        text = json.dumps({"version": VERSION} | asdict(self))
+        return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+
+    @property
+    def recipe(self) -> Scheme:
+        return scheme_named(self.scheme)
+
+    @property
+    def per_byte(self) -> int:
+        return 8 // od.DataType.of(self.recipe.weights).bits
+
+    @property
+    def qweight_desc(self) -> od.MemoryDesc:
+        """As a matmul's weights, [K, N]. Each row of `qweight` starts on a byte."""
+        k, n = self.in_features, self.out_features
+        return od.MemoryDesc((k, n), self.recipe.weights, strides=(1, k + -k % self.per_byte))
+
+    def tensors(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and type of each tensor that the scheme allows."""
+        k, n, recipe = self.in_features, self.out_features, self.recipe
+        grid = math.ceil(n / recipe.group_rows), math.ceil(k / (self.group_size or max(k, 1)))
+        found = {
+            "qweight": (
+                (n, math.ceil(k / self.per_byte)),
+                _TORCH_TYPES.get(recipe.weights, torch.uint8),
+            ),
+            "scales": (grid, _TORCH_TYPES.get(recipe.scales, torch.uint8)),
+            "input_order": ((k,), torch.int32),
+        }
+        if recipe.has_zero_points:
+            found["zero_points"] = grid, torch.uint8
+        if recipe.activations and not self.group_size:
+            found["input_scale"] = (1,), torch.float32
+        if recipe.activations == "s8":
+            found["input_zero_point"] = (1,), torch.int32
+        return found
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A format and its tensors, whose shapes and types are checked."""
+
+    format: Format
+    tensors: Mapping[str, Tensor]
+
+    def __post_init__(self) -> None:
+        allowed = self.format.tensors()
+        if missing := allowed.keys() - self.tensors.keys() - set(OPTIONAL):
+            raise od.InvalidArgument(f"{self.format.scheme} needs {' and '.join(sorted(missing))}")
+        for name, tensor in self.tensors.items():
+            if name not in allowed:
+                raise od.InvalidArgument(f"{self.format.scheme} takes no {name}")
+            shape, dtype = allowed[name]
+            expect(name, tensor, shape, dtype)
+        if "input_zero_point" in self.tensors and "input_scale" not in self.tensors:
+            raise od.InvalidArgument("input_zero_point needs an input_scale")
+
+    @property
+    def device(self) -> torch.device:
+        return self.tensors["qweight"].device
+
+    def validated(self) -> Stored:
+        """Also checks the values of tensors that come from a file."""
+        if self.device.type == "meta":
+            return self
+        zero_points, order = self.tensors.get("zero_points"), self.tensors.get("input_order")
+        if zero_points is not None and (zero_points > LARGEST_NIBBLE).any():
+            raise od.InvalidArgument(f"zero_points must be at most {LARGEST_NIBBLE}")
+        if order is not None and order.sort().values.tolist() != list(range(len(order))):
+            raise od.InvalidArgument("input_order must hold each input feature once")
+        if not self.tensors["scales"].isfinite().all():
+            raise od.InvalidArgument(f"scales must be finite in {self.format.recipe.scales}")
+        if not all(0 < scale < math.inf for scale in self.tensors.get("input_scale", ())):
+            raise od.InvalidArgument("input_scale must be positive and finite")
+        return self
+
+    def map(self, fn: Callable[[Tensor], Tensor]) -> Stored:
+        return replace(self, tensors={name: fn(tensor) for name, tensor in self.tensors.items()})
+
+    def outputs(self, start: int, stop: int) -> Stored:
+        """The layer of these output features."""
+        rows = self.format.recipe.group_rows
+        _check_cut(start, stop, self.format.out_features, rows, "output")
+        cut = {"qweight": slice(start, stop)}
+        cut["scales"] = cut["zero_points"] = slice(start // rows, math.ceil(stop / rows))
+        tensors = {name: t[cut.get(name, slice(None))] for name, t in self.tensors.items()}
+        return Stored(replace(self.format, out_features=stop - start), tensors)
+
+    def inputs(self, start: int, stop: int) -> Stored:
+        """The layer that gives these input features' part of the sum."""
+        per_byte, group = self.format.per_byte, self.format.group_size
+        _check_cut(start, stop, self.format.in_features, math.lcm(per_byte, group or 1), "input")
+        if "input_order" in self.tensors and stop - start < self.format.in_features:
+            raise od.InvalidArgument(
+                "an act-order layer's groups span all inputs: split its outputs"
+            )
+        cut = {"qweight": slice(start // per_byte, math.ceil(stop / per_byte))}
+        if group:
+            cut["scales"] = cut["zero_points"] = slice(start // group, math.ceil(stop / group))
+        tensors = {name: t[..., cut.get(name, slice(None))] for name, t in self.tensors.items()}
+        return Stored(replace(self.format, in_features=stop - start), tensors)
+
+
+def expect(name: str, tensor: object, shape: tuple[int | None, ...], *dtypes: torch.dtype) -> None:
+    """None in `shape` is any extent."""
+    if not isinstance(tensor, Tensor):
+        raise od.InvalidArgument(f"{name} must be a tensor, not {type(tensor).__name__}")
+    fits = all(wanted in (None, got) for wanted, got in zip(shape, tensor.shape, strict=False))
+    if not (fits and tensor.ndim == len(shape) and tensor.dtype in dtypes):
+        raise od.InvalidArgument(
+            f"{name} is {tensor.dtype} of shape {tuple(tensor.shape)}, expected "
+            f"{' or '.join(map(str, dtypes))} of shape {str(shape).replace('None', 'any')}"
+        )
+
+
+def quantize(weight: Tensor, format: Format) -> Stored:
+    """Round a float [N, K] weight to the nearest values of the scheme."""
+    recipe, weight = format.recipe, weight.detach()
+    tensors = {
+        name: torch.zeros(shape, dtype=dtype, device=weight.device)
+        for name, (shape, dtype) in format.tensors().items()
+        if name not in OPTIONAL
+    }
+    if weight.is_meta:
+        return Stored(format, tensors)
+    engine = PYTORCH.engine(weight)
+    groups = (recipe.group_rows, format.group_size) if format.group_size else None
+    with PYTORCH.current(engine):
+        args = {"src": weight, "dst": od.Memory(format.qweight_desc.mT, engine, tensors["qweight"])}
+        zero_points = {}
+        if format.group_size and recipe.has_zero_points:
+            tensors["scales"], tensors["zero_points"] = _ranges(weight, format.group_size)
+            zero_points["dst"] = od.ZeroPoints(3, groups=groups, dtype="u8")
+            args["dst_zero_points"] = tensors["zero_points"]
+        scales = od.Scales(
+            3 if groups else 1, groups=groups, dtype=recipe.scales, dynamic=not zero_points
+        )
+        attr = od.Attr({"dst": scales}, zero_points)
+        pd = od.reorder_pd(engine, PYTORCH.desc(weight), format.qweight_desc.mT, attr)
+        args["dst_scales"] = od.Memory(pd.desc("dst_scales"), engine, tensors["scales"])
+        pd.create().execute(PYTORCH.stream(engine, keep_alive=False), args)
+    return Stored(format, tensors)
+
+
+def _ranges(weight: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
+    """The scales and zero points that span each group's values, and 0, in 4 bits."""
+    padded = torch.nn.functional.pad(weight, (0, -weight.shape[1] % group_size))
+    low, high = padded.reshape(len(weight), -1, group_size).aminmax(dim=2)
+    low, high = low.float().clamp(max=0), high.float().clamp(min=0)
+    f16 = od.DataType.f16
+    scales = ((high - low) / LARGEST_NIBBLE).clamp(f16.tiny, f16.max).half()
+    return scales, (-low / scales).round().clamp(max=LARGEST_NIBBLE).byte()
+
+
+def _check_cut(start: int, stop: int, features: int, unit: int, what: str) -> None:
+    if (start, stop) != (0, features) and (start % unit or stop % unit):
+        raise od.InvalidArgument(
+            f"{what} features {start} to {stop} of {features} would cut a group of {unit}"
+        )

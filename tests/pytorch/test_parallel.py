@@ -1,0 +1,81 @@
+"""Two processes over gloo, against one."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import onedpy as od
+from onedpy.torch import SCHEMES, ColumnParallelLinear, GatedMLP, RowParallelLinear
+from tests.pytorch.support import K, assert_near, layer_of
+from tests.support.harness import ROOT
+
+RANKS = 2
+
+
+def check_scheme(scheme):
+    gate, up, down = (layer_of(scheme, n=K) for _ in range(3))
+    x = torch.randn(2, 3, K)
+    share = x.chunk(RANKS, -1)[dist.get_rank()]
+    assert_near(ColumnParallelLinear(up)(x), up(x).chunk(RANKS, -1)[dist.get_rank()])
+    assert_near(ColumnParallelLinear(up, gather=True)(x), up(x))
+    assert ColumnParallelLinear(up).packed.nbytes < 0.55 * up.packed.nbytes
+
+    # Each rank finds its own scale for a token, which is the whole token's if their peaks agree.
+    x[..., :: K // RANKS] = 8
+    assert_near(RowParallelLinear(down)(share), down(x))
+    assert_near(RowParallelLinear(down)(share, x), down(x, x))
+    mlp = GatedMLP(ColumnParallelLinear(gate), ColumnParallelLinear(up), RowParallelLinear(down))
+    rounding = {"w8a8": 2**-5, "fp8_rowwise": 2**-4}.get(scheme)
+    assert_near(mlp(x), GatedMLP(gate, up, down)(x), rounding)
+
+
+def check_refusals():
+    layer = layer_of("w4a16", n=K)
+    for split, width in (
+        (ColumnParallelLinear(layer, gather=True), K),
+        (RowParallelLinear(layer), K // RANKS),
+    ):
+        with pytest.raises(RuntimeError, match="no backward pass"):
+            split(torch.ones(width, requires_grad=True)).sum().backward()
+    with pytest.raises(od.InvalidArgument, match="cannot share 13"):
+        ColumnParallelLinear(layer_of("w8a8", "meta", n=13))
+    with pytest.raises(od.InvalidArgument, match="cut a group of 128"):
+        ColumnParallelLinear(layer_of("fp8_blockwise", "meta", n=384))
+    with pytest.raises(od.InvalidArgument, match="cut a group of 128"):
+        RowParallelLinear(layer_of("w4a16", "meta", k=384))
+    with pytest.raises(od.InvalidArgument, match="whole QuantizedLinear"):
+        RowParallelLinear(RowParallelLinear(layer))
+
+    layer.load_state_dict(layer.state_dict() | {"input_order": torch.randperm(K).int()})
+    x = torch.randn(3, K)
+    assert_near(ColumnParallelLinear(layer, gather=True)(x), layer(x))
+    with pytest.raises(od.InvalidArgument, match="act-order"):
+        RowParallelLinear(layer)
+
+
+@pytest.mark.slow
+@pytest.mark.engines("cpu")
+def test_two_ranks_match_one(engine, tmp_path):
+    command = [sys.executable, "-m", "tests.pytorch.test_parallel", (tmp_path / "store").as_uri()]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "ONEDPY_NUM_THREADS": "1"}
+    ranks = [subprocess.Popen([*command, str(r)], cwd=ROOT, env=environment) for r in range(RANKS)]
+    try:
+        assert [rank.wait(timeout=300) for rank in ranks] == [0] * RANKS
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo", sys.argv[1], rank=int(sys.argv[2]), world_size=RANKS)
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    for name in SCHEMES:
+        check_scheme(name)
+    check_refusals()
+    dist.destroy_process_group()

@@ -1,0 +1,29 @@
+"""A real model, in every scheme."""
+
+import re
+
+import pytest
+
+from examples.smollm import MODEL
+from onedpy.torch import SCHEMES
+from tests.support.harness import run_python
+
+
+@pytest.mark.slow
+@pytest.mark.engines("cpu")
+def test_smollm(engine):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download(MODEL, "config.json")
+    except OSError as error:
+        pytest.skip(f"{MODEL} cannot be fetched: {error}")
+    code = "import sys, examples.smollm as m; sys.argv[1:] = ['--tokens=8']; sys.exit(m.main())"
+    rows = re.findall(r"^(\w+) +([\d. ]+)\n +(.*)", run_python(code).stdout, re.MULTILINE)
+    assert [name for name, *_ in rows] == ["f32", *SCHEMES]
+    float_perplexity, _, float_megabytes, _ = map(float, rows[0][1].split())
+    for name, figures, answer in rows[1:]:
+        perplexity, simulated, megabytes, _ = map(float, figures.split())
+        assert perplexity == pytest.approx(simulated, rel=0.03)
+        assert perplexity < 2 * float_perplexity
+        assert megabytes < float_megabytes * (0.14 if name in ("w4a16", "mxfp4") else 0.26)
+        assert "sky" in answer
