@@ -150,7 +150,7 @@ class Builder:
         operands = self._operands.values()
         reach = max(blocks * threads, *self._sizes.values(), *(o.desc.span for o in operands))
         parameters = [f"GLOBAL u8* p{i}" for i in range(len(operands))]
-        parameters += [f"i64 n{i}" for i in range(len(self._sizes))]
+        parameters += [f"SIZE n{i}" for i in range(len(self._sizes))]
         uses_double = self.real == "double" or any(o.dtype is DataType.f64 for o in operands)
         constants = {"THREADS": threads, "USES_DOUBLE": int(uses_double), **constants}
         source = [
@@ -160,7 +160,7 @@ class Builder:
             *map(kernel_source, ("types.h", "access.h", *headers)),
             Template(template or kernel_source(f"{name}.c")).substitute(
                 holes,
-                parameters=", ".join([*parameters, "i64 first_block"]),
+                parameters=", ".join([*parameters, "SIZE first_block"]),
                 first_block="(index_t)first_block",
             ),
         ]

@@ -8,6 +8,10 @@
 // and, where the hardware has them, WAVE with SHUFFLE_XOR(value, lanes), and its own conversions
 // under NATIVE_ROUND, NATIVE_F16, NATIVE_BF16 and NATIVE_F8.
 
+#ifndef SIZE
+#define SIZE i64  // the type of a size parameter, whose slot in a launch is always 64 bits
+#endif
+
 #define F32_NAN as_float(0x7fc00000u)
 #define F32_INFINITY as_float(0x7f800000u)
 #define S32_MAX 2147483647
