@@ -1,5 +1,10 @@
-"""The layers that the Hopper tests share, and a way to give them any tiling."""
+"""The layers that the Hopper tests share, an engine that plans them, and a way to pick a tiling."""
 
+import onedpy as od
+from onedpy.backends.codegen.matmul import GenericMatmul
+from onedpy.backends.codegen.reorder import GenericReorder
+from onedpy.backends.nvidia.device import CudaDevice
+from onedpy.backends.nvidia.hopper import MATMULS
 from onedpy.primitives.primitive import Primitive
 from onedpy.primitives.program import Program
 from tests.support import Binary, Eltwise, GroupedMatmul, Matmul, Param, PRelu, Select, Sum
@@ -31,8 +36,19 @@ EXPERTS = GroupedMatmul(
     "s8:s8:bf16", "ab:acb:ab", bias=Param(), scales={"src": Param(0), "weights": Param((0, 2))}
 )
 
+DYNAMIC_BLOCKS = BLOCKS.but(
+    types="f8_e4m3:f8_e4m3:f8_e4m3",
+    scales=BLOCKS.scales | {"dst": Param(FULL, groups=(1, 128), dynamic=True)},
+)
+
 # One for each path through the main loops. These are tried in every tiling.
-LOOPS = {"w8a8": W8A8, "zero_points": ZERO_POINTS, "fp8": FP8, "blocks": BLOCKS, "w4a16": W4A16}
+LOOPS = {
+    "w8a8": W8A8,
+    "zero_points": ZERO_POINTS,
+    "fp8": FP8,
+    "dynamic_blocks": DYNAMIC_BLOCKS,
+    "w4a16": W4A16,
+}
 
 LONG_CHAIN = [
     *(Binary(alg, Param(FULL, dtype)) for alg, dtype in [("add", "bf16"), ("max", "f32")] * 2),
@@ -59,6 +75,20 @@ LAYERS = {
     "dynamic_dst": W8A8.but(
         types="s8:s8:f8_e4m3",
         scales=ROW_AND_COLUMN | {"dst": Param(FULL, "e8m0", groups=(1, 32), dynamic=True)},
+    ),
+    "blocks": BLOCKS,
+    "dynamic_128": W8A8.but(
+        types="s8:s8:s8", scales=ROW_AND_COLUMN | {"dst": DYNAMIC_BLOCKS.scales["dst"]}
+    ),
+    "dynamic_64": W8A8.but(
+        types="s8:s8:s8",
+        scales=ROW_AND_COLUMN | {"dst": Param(FULL, groups=(1, 64), layout="ba", dynamic=True)},
+    ),
+    "dynamic_rows": W8A8.but(
+        types="s8:s8:s8", scales=ROW_AND_COLUMN | {"dst": Param(0, dynamic=True)}
+    ),
+    "narrow_zero_points": ZERO_POINTS.but(
+        zero_points={"src": Param(-2, "u8"), "weights": Param(-1, "s8")}
     ),
     "long_chain": W8A8.but(types="s8:s8:f16", post_ops=LONG_CHAIN),
     "odd_operands": W8A8.but(
@@ -93,6 +123,22 @@ LAYERS = {
     "u8_groups": W4A16.but(types="f16:u8:f32", zero_points={"weights": along_k(64, "u8")}),
     "fp8_weights": Matmul("f16:f8_e4m3:f32", "ab:any:ab"),
 }
+
+
+class Planner(CudaDevice):
+    """An H100, as far as planning can tell."""
+
+    multiprocessors = 132
+
+    def __init__(self):
+        pass
+
+    def implementations(self, kind):
+        return [*MATMULS, GenericMatmul] if kind == "matmul" else [GenericReorder]
+
+
+PLANNER = object.__new__(od.Engine)
+PLANNER.device = Planner()
 
 
 def with_tiling(pd, tiling):

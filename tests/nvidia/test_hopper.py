@@ -3,16 +3,20 @@
 import numpy as np
 import pytest
 
+import onedpy as od
+
 pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
 
-from onedpy.backends.nvidia.hopper.method import Method
+from cuda.bindings import driver as cu
+
+from onedpy.backends.nvidia.driver import check as succeed
 from onedpy.backends.nvidia.hopper.tiling import candidates
-from onedpy.primitives.matmul import MatmulOperation
 from tests.nvidia.hopper_cases import (
     EXPERTS,
     FP8,
     LAYERS,
     LOOPS,
+    PLANNER,
     W4A16,
     W8A8,
     with_tiling,
@@ -29,10 +33,7 @@ def _hopper_only(engine):
 
 
 def method_of(case):
-    descs = case.descs("16x1024:1024x256")
-    tensors = {name: descs[name] for name in case.MAIN}
-    operation = MatmulOperation(**tensors, attr=case.attr(descs), bias=descs.get("bias"))
-    return Method.of(operation.lower(operation.arguments))
+    return case.pd(PLANNER, "16x1024:1024x256", "sm90")._program.plan.method
 
 
 TILINGS = [
@@ -69,7 +70,9 @@ def test_narrow_stores(engine, n):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("name", ["w8a8", "zero_points", "requantised", "swiglu", "odd_operands"])
+@pytest.mark.parametrize(
+    "name", ["w8a8", "zero_points", "requantised", "swiglu", "odd_operands", "dynamic_128"]
+)
 def test_an_epilogue_that_ends_before_the_next_tile_does(engine, few_blocks, name):
     check(engine, (LOOPS | LAYERS)[name], "700x1808:1808x264", impl="sm90")
 
@@ -102,6 +105,17 @@ def test_experts(engine, types, ends):
     check(engine, case, "300x160:5x160x136", data={"offsets": ends}, impl="sm90")
 
 
+def test_experts_leave_the_scales_of_other_rows_alone(engine):
+    scales = EXPERTS.scales | {"dst": Param((0, 1), "e8m0", groups=(1, 32), dynamic=True)}
+    trial = Trial(engine, EXPERTS.but(types="s8:s8:f8_e4m3", scales=scales), "40x64:2x64x72")
+    trial.data["offsets"] = np.array([10.0, 30.0])
+    pd, stream = trial.pd("sm90"), od.Stream(engine)
+    args, buffers = trial.bind(pd)
+    pd.create().execute(stream, args)
+    assert np.isnan(buffers["dst_scales"].read()).all(1).tolist() == [False] * 30 + [True] * 10
+    assert not np.isnan(buffers["dst_scales"].read()[:30]).any()
+
+
 def test_runtime_dims(engine):
     shapes = "1x64:64x8", "130x200:200x72", "17x1:1x1", "600x128:128x256"
     check(engine, W8A8.but(runtime="MNK"), *shapes, impl="sm90")
@@ -132,3 +146,21 @@ def test_each_launch_waits_for_the_one_before(engine, stream):
 
     stream.queue.seconds(work)  # which holds the stream back until all are enqueued
     assert (buffers["dst"].read() == len(launches) * 2048).all()
+
+
+def test_a_graph_orders_it_after_work_that_is_not_a_kernel(engine, stream):
+    """A scale that is given as a number is stored by a memset, just before each launch."""
+    scaled = {"scales": {"src": Param()}, "post_ops": [Sum()]}
+    data = {"src": 1, "weights": 1, "dst": 0}
+    trial = Trial(engine, Matmul("s8:s8:f32", "ab:ba:ab", **scaled), "16x64:64x64", data)
+    pd = trial.pd("sm90")
+    primitive, (args, buffers), native = pd.create(), trial.bind(pd), stream.queue.native
+    with engine.device.current():
+        succeed(
+            cu.cuStreamBeginCapture(native, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+        )
+        for scale in range(1, 21):
+            primitive.execute(stream, args | {"src_scales": float(scale)})
+        graph = succeed(cu.cuGraphInstantiate(succeed(cu.cuStreamEndCapture(native)), 0))
+        succeed(cu.cuGraphLaunch(graph, native))
+    assert (buffers["dst"].read() == 64 * sum(range(1, 21))).all()

@@ -6,40 +6,20 @@ import onedpy as od
 
 pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
 
-from onedpy.backends.codegen.matmul import GenericMatmul
-from onedpy.backends.codegen.reorder import GenericReorder
 from onedpy.backends.nvidia import nvrtc
-from onedpy.backends.nvidia.device import CudaDevice
-from onedpy.backends.nvidia.hopper import MATMULS
 from onedpy.backends.nvidia.hopper.launch import Multiply
 from onedpy.backends.nvidia.hopper.source import ARCH
 from onedpy.backends.nvidia.hopper.tensor_map import Matrices
 from onedpy.backends.nvidia.hopper.tiling import candidates
-from tests.nvidia.hopper_cases import EXPERTS, FP8, LAYERS, LOOPS, W4A16, W8A8
+from tests.nvidia.hopper_cases import EXPERTS, FP8, LAYERS, LOOPS, PLANNER, W4A16, W8A8
 from tests.support import Matmul, Param
 
 ELF = b"\x7fELF"
 SHARED_LIMIT = 227 << 10
 
 
-class Planner(CudaDevice):
-    """An H100, as far as planning can tell."""
-
-    multiprocessors = 132
-
-    def __init__(self):
-        pass
-
-    def implementations(self, kind):
-        return [*MATMULS, GenericMatmul] if kind == "matmul" else [GenericReorder]
-
-
-ENGINE = object.__new__(od.Engine)
-ENGINE.device = Planner()
-
-
 def schedule(case, shape):
-    program = case.pd(ENGINE, shape, "sm90")._program
+    program = case.pd(PLANNER, shape, "sm90")._program
     actual = {name: tensor.desc() for name, tensor in case.tensors(shape).items()}
     given = {name: actual[name] for name in case.MAIN if not actual[name].is_any}
     return program.schedule(program.operation.bind(program.descs, given))
@@ -81,6 +61,11 @@ def test_aligned_operands_take_one_launch_and_no_scratch(case):
     planned = schedule(case, "4099x4096:4096x4099")
     assert len(planned.steps) == 1
     assert planned.scratch.size == 0
+
+
+@pytest.mark.parametrize("name", ["dynamic_dst", "dynamic_64", "dynamic_128"])
+def test_scales_of_groups_within_a_row_come_out_of_the_same_launch(name):
+    assert len(schedule(LAYERS[name].but(runtime="M"), "33x64:64x72").steps) == 1
 
 
 def test_any_weights_need_no_copy_when_k_is_odd():
@@ -130,4 +115,4 @@ def test_batch_dims_fold_into_planes():
     ],
 )
 def test_declines_say_why(case, k, reason):
-    assert reason in case.pd(ENGINE, f"8x{k}:{k}x8").declined["cuda:sm90"]
+    assert reason in case.pd(PLANNER, f"8x{k}:{k}x8").declined["cuda:sm90"]

@@ -85,7 +85,8 @@ class Arguments:
 
     def declaration(self) -> str:
         pointers, numbers = len(self._pointers), max(len(self._numbers), 1)
-        return f"struct Args {{ int {', '.join(HEADER)}; u8* pointers[{pointers}]; u64 numbers[{numbers}]; }};"
+        members = f"int {', '.join(HEADER)}; u8* pointers[{pointers}]; u64 numbers[{numbers}];"
+        return f"struct Args {{ {members} }};"
 
     def pack(self, addresses: Addresses, **header: int) -> bytes:
         words = [addresses[name] for name in self._pointers]

@@ -7,17 +7,19 @@ from functools import cached_property
 from onedpy.backends.codegen import printer
 from onedpy.backends.codegen.printer import C_TYPES, CMath, Expr
 from onedpy.backends.nvidia.hopper.arguments import Arguments
-from onedpy.backends.nvidia.hopper.method import FP8, HALVES, Loop, Method
+from onedpy.backends.nvidia.hopper.method import FP8, HALVES, SLAB, Loop, Method
 from onedpy.memory.dtypes import DataType
-from onedpy.primitives import epilogue
+from onedpy.memory.layout import RUNTIME, ceil_div
+from onedpy.primitives import epilogue, formulas
 from onedpy.primitives.epilogue import Activate, Correction
-from onedpy.primitives.operand import Operand
+from onedpy.primitives.operand import Operand, Quantized
+from onedpy.primitives.problem import Arithmetic, Matmul
 
 OWN_COLUMNS = 8
 PASS_ROWS = 16
 """Each thread has OWN_COLUMNS columns in one of every PASS_ROWS rows."""
-SPARE_REGISTERS = 48
-"""What the operands of a chunk may take, beside the sums."""
+SPARE_REGISTERS = 24
+"""What the operands of a chunk may take. Those of the next one take as many again."""
 LONG_CHAIN = 8
 """Stages beyond which the chunk is kept small, to bound the code and the time to compile it."""
 PACKABLE = (*HALVES, *FP8, DataType.s8, DataType.u8)
@@ -35,13 +37,13 @@ class FastMath(CMath):
 class Loaded(Expr):
     """An operand's value, which many elements may be divided by."""
 
-    def __rtruediv__(self, x: Expr) -> Expr:  # type: ignore[override]
+    def __rtruediv__(self, x: Expr) -> Expr:
         text = f"fast_divide({x}, {self})" if self.ctype == "float" else f"({x} / {self})"
         return Expr(text, self.ctype)
 
 
 class Epilogue:
-    """`Inputs` holds a thread's part of each operand, and `evaluate` takes one sum to its result."""
+    """`Inputs` holds a thread's part of each operand; `evaluate` takes one sum to its result."""
 
     def __init__(self, arguments: Arguments, method: Method) -> None:
         self._arguments = arguments
@@ -49,7 +51,8 @@ class Epilogue:
         self._problem = problem = arguments.problem
         self._real = C_TYPES[problem.arithmetic]
         zeros = [t.zero_points for t in problem.inputs if method.loop is Loop.DIRECT]
-        self._operands = [*filter(None, zeros), *epilogue.operands(problem.epilogue)]
+        self._stages = problem.stages if problem.dynamic else problem.epilogue
+        self._operands = [*filter(None, zeros), *epilogue.operands(self._stages)]
 
     @cached_property
     def run(self) -> int:
@@ -62,23 +65,21 @@ class Epilogue:
         ]
         return runs[0] if runs else 1
 
-    @cached_property
-    def chunk_registers(self) -> int:
-        """What a thread needs for one row of the operands that change from chunk to chunk."""
-        return sum(self._registers(o) for o in self._operands if self._arguments.spans(o, -2))
-
-    @cached_property
-    def tile_registers(self) -> int:
-        return sum(map(self._registers, self._operands)) - self.chunk_registers
-
     def chunk_rows(self, most: int) -> int:
-        passes = SPARE_REGISTERS // max(self.chunk_registers, 1)
-        if len(self._problem.epilogue) > LONG_CHAIN:
-            passes = 1
+        """As many as leave room for the operands, and keep the code of a long chain short."""
+        row = sum(self._registers(o) for o in self._operands if self._arguments.spans(o, -2))
+        passes = 1 if len(self._stages) > LONG_CHAIN else SPARE_REGISTERS // max(row, 1)
         return min(most, PASS_ROWS * (4 if passes >= 4 else 2 if passes >= 2 else 1))
+
+    def registers(self, chunk_rows: int) -> int:
+        """What a thread needs for one chunk's operands, and for zero points' totals."""
+        passes, spans = chunk_rows // PASS_ROWS, self._arguments.spans
+        held = sum(self._registers(o) * (passes if spans(o, -2) else 1) for o in self._operands)
+        return held + OWN_COLUMNS * (self._method.column_totals + self._method.row_totals)
 
     def source(self) -> str:
         arguments, dst = self._arguments, self._problem.dst.data
+        place = "tile, row, pass, args.n"
         members, fetches = [], {False: "", True: ""}
         for i, operand in enumerate(self._operands):
             by_row, by_column = arguments.spans(operand, -2), arguments.spans(operand, -1)
@@ -86,7 +87,7 @@ class Epilogue:
             members.append(f"Held<{operand.dtype.bits}, {flags}> x{i};")
             offset = f"[&](u32 m, u32 n) {{ return u64({arguments.offset(operand, 'm', 'n')}); }}"
             fetches[by_row] += (
-                f"  inputs.x{i}.fetch({arguments.pointer(operand)}, tile, row, pass, args.n, {offset});\n"
+                f"  inputs.x{i}.fetch({arguments.pointer(operand)}, {place}, {offset});\n"
             )
         return f"""
 typedef {self._real} Real;
@@ -94,11 +95,12 @@ struct Inputs {{ {" ".join(members)} }};
 FUNCTION void fetch_for_tile(const Args& args, const Tile& tile, Inputs& inputs) {{
   const int batch = tile.batch, row = 0, pass = 0;
 {fetches[False]}}}
-FUNCTION void fetch_for_pass(const Args& args, const Tile& tile, u32 row, int pass, Inputs& inputs) {{
+FUNCTION void fetch_for_pass(const Args& args, const Tile& tile, u32 row, int pass,
+                             Inputs& inputs) {{
   const int batch = tile.batch;
 {fetches[True]}}}
 FUNCTION Real evaluate(const Args& args, const Inputs& inputs, int pass, int i, Sum sum,
-                       i64 row_total, i64 column_total) {{
+                       Sum row_total, Sum column_total) {{
   Real x = {self._corrected()};
 {self._statements()}
   return x;
@@ -108,11 +110,29 @@ FUNCTION u8* dst_address(const Args& args, int batch, u32 m, u32 n) {{
 }}
 FUNCTION u64 encode_dst(Real x) {{ return {printer.encode(Expr("x", self._real), dst.dtype)}; }}
 FUNCTION u32 pack_dst(const Real* x) {{ return {self._packed(dst.dtype)}; }}
+{self._dynamic_scales()}"""
+
+    def _dynamic_scales(self) -> str:
+        dst, scales = self._problem.dst, self._problem.dst.scales
+        if not (self._problem.dynamic and scales):
+            return ""
+        scale = formulas.dynamic_scale(
+            CMath("float"), Expr("amax", "float"), dst.dtype, scales.dtype
+        )
+        size, offset = scales.dtype.bits // 8, self._arguments.offset(scales, "m", "n")
+        return f"""
+#define SCALE_COLUMNS {scales.group(-1)}
+#define SCALE_BYTES {size}
+FUNCTION u32 encode_scale(float amax) {{ return {printer.encode(scale, scales.dtype)}; }}
+FUNCTION float decode_scale(u32 code) {{ return {printer.decode("code", scales.dtype, "float")}; }}
+FUNCTION u8* scale_address(const Args& args, int batch, u32 m, u32 n) {{
+  return {self._arguments.pointer(scales)} + u64({offset}) * SCALE_BYTES;
+}}
 """
 
     def _statements(self) -> str:
         """A gate that only rounding to 16 bits follows may use the cheaper logistic function."""
-        stages, lines = self._problem.epilogue, []
+        stages, lines = self._stages, []
         for i, stage in enumerate(stages, 1):
             is_gate = isinstance(stage, Activate) and stage.alg in ("gelu_tanh", "swish")
             is_rough = is_gate and i == len(stages) and self._problem.dst.dtype in HALVES
@@ -144,13 +164,49 @@ FUNCTION u32 pack_dst(const Real* x) {{ return {self._packed(dst.dtype)}; }}
             self._problem.k, src.data, weights.data, src.zero_points, weights.zero_points
         )
 
-        def load(operand: Operand) -> Expr:
-            return Expr(totals[operand], "i64") if operand in totals else self._load(operand, "i64")
+        # Where the result fits 32 bits, what comes before it may wrap around.
+        whole, ctype = ("int", "u32") if _corrected_fits_s32(self._problem) else ("i64", "i64")
 
-        return str(correction.apply(Expr("i64(sum)", "i64"), load, Expr("i64(args.k)", "i64")))
+        def load(operand: Operand) -> Expr:
+            if operand in totals:
+                return Expr(f"{ctype}({totals[operand]})", ctype)
+            return self._load(operand, ctype)
+
+        x, k = Expr(f"{ctype}(sum)", ctype), Expr(f"{ctype}(args.k)", ctype)
+        return f"{whole}({correction.apply(x, load, k)})"
 
     def _packed(self, dtype: DataType) -> str:
         if dtype in PACKABLE and self._real == "float":
             return f"pack_{dtype}(x)"
         shifts = enumerate(range(0, 32, dtype.bits))
         return " | ".join(f"encode_dst(x[{i}]) << {shift}" for i, shift in shifts)
+
+
+def computes_scales(problem: Matmul) -> bool:
+    """Whether the kernel can find dst's dynamic scales: each group lies in one row of a tile."""
+    dst, scales = problem.dst.desc, problem.dst.scales
+    if not scales or problem.dst.zero_points or problem.arithmetic is not Arithmetic.SINGLE:
+        return False
+    group, strides = scales.group(-1), dst.strides or (RUNTIME,)
+    is_in_runs = strides[-1] == 1 and all(
+        n > 0 and n % OWN_COLUMNS == 0 for n in (problem.n, *strides[:-1])
+    )
+    is_plain = all(o.desc.strides and o.desc.padded_dims == o.dims for o in problem.outputs)
+    return (
+        dst.dtype.bits in (8, 16)
+        and 8 <= scales.dtype.bits <= 32
+        and is_in_runs
+        and is_plain
+        and group in (8, 16, 32, SLAB, 2 * SLAB)
+        and scales.group(-2) == 1
+        and scales.dims == (*dst.dims[:-1], ceil_div(problem.n, group))
+    )
+
+
+def _corrected_fits_s32(problem: Matmul) -> bool:
+    def reach(tensor: Quantized) -> float:
+        zeros = tensor.zero_points
+        low, high = (zeros.dtype.min, zeros.dtype.max) if zeros else (0, 0)
+        return max(tensor.dtype.max - low, high - tensor.dtype.min)
+
+    return problem.k * reach(problem.src) * reach(problem.weights) < 2**31

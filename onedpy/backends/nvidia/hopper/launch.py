@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -24,13 +24,8 @@ from onedpy.runtime.device import Launch
 MAX_STREAMS = 64
 
 
-@cache
-def _function(device: CudaDevice, text: str, options: tuple[str, ...], shared_bytes: int) -> Any:
-    function = device.load(nvrtc.cubin(text, ARCH, options), "matmul")
-    limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    with device.current():
-        check(cu.cuFuncSetAttribute(function, limit, shared_bytes))
-    return function
+_functions: dict[tuple[CudaDevice, str], Any] = {}
+"""By device and source. They are never unloaded: a graph may hold them."""
 
 
 @dataclass(frozen=True)
@@ -40,21 +35,25 @@ class Multiply(Step):
     shape: Shape
     tiling: Tiling
     others: tuple[Tiling, ...] = ()
-    """The tilings that other values of a runtime M need: they are compiled now, not in mid-flight."""
+    """The tilings for other values of a runtime M, compiled now so that no call waits for one."""
 
     def prepare(self) -> None:
-        if self.others:
-            with ThreadPoolExecutor() as pool:
-                list(pool.map(self._load, dict.fromkeys((self.tiling, *self.others))))
-        self.function  # noqa: B018
+        tilings = dict.fromkeys((self.tiling, *self.others))
+        missing = [t for t in tilings if (self.device, self.source.text(t)) not in _functions]
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(self._load, missing))
+
+    def _load(self, tiling: Tiling) -> None:
+        text = self.source.text(tiling)
+        function = self.device.load(nvrtc.cubin(text, ARCH, self.source.options), "matmul")
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        with self.device.current():
+            check(cu.cuFuncSetAttribute(function, limit, tiling.shared_bytes))
+        _functions[self.device, text] = function
 
     @cached_property
     def function(self) -> Any:
-        return self._load(self.tiling)
-
-    def _load(self, tiling: Tiling) -> Any:
-        text = self.source.text(tiling)
-        return _function(self.device, text, self.source.options, tiling.shared_bytes)
+        return _functions[self.device, self.source.text(self.tiling)]
 
     def bind(self, addresses: Addresses) -> Launch:
         function, parameters = self.function, _Parameters(self._pack(addresses))

@@ -49,6 +49,8 @@ class Method:
     column_totals: bool = False
     row_totals: bool = False
     """Whether the direct loop adds up the weights, or src, for the other side's zero points."""
+    joins_slabs: bool = False
+    """Whether a dynamic scale of dst spans two slabs, so that a tile must have both."""
 
     @classmethod
     def of(cls, problem: Matmul) -> Method:

@@ -10,11 +10,13 @@ from functools import lru_cache
 from typing import Self
 
 from onedpy.backends.nvidia.device import CudaDevice
+from onedpy.backends.nvidia.hopper.cost import cycles
+from onedpy.backends.nvidia.hopper.epilogue import computes_scales
 from onedpy.backends.nvidia.hopper.launch import Multiply
-from onedpy.backends.nvidia.hopper.method import HALVES, Loop, Method
+from onedpy.backends.nvidia.hopper.method import FP8, HALVES, SLAB, Loop, Method
 from onedpy.backends.nvidia.hopper.source import Source
 from onedpy.backends.nvidia.hopper.tensor_map import is_addressable
-from onedpy.backends.nvidia.hopper.tiling import Shape, Tiling, candidates, cycles
+from onedpy.backends.nvidia.hopper.tiling import Shape, Tiling, candidates
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import RUNTIME
@@ -24,12 +26,14 @@ from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.plan import Plan, Step, dispatch, require
 from onedpy.primitives.problem import Arithmetic, Matmul, Reorder
 
-MAX_K = 2**29
+MAX_DIM = 2**29
 MAX_TILES = 2**30
 """These keep TMA's coordinates and the kernel's counters within 32 bits."""
-MENU_ROWS = (16, 64, 128, 512, 4096)
+MENU_ROWS = (16, 32, 64, 128, 256, 512, 4096)
 """A primitive with runtime M keeps the best tiling for each of these, and picks among them."""
 TUNED_VARIANTS = 6
+CUBLASLT_BLOCK_ROWS = 512
+"""From here on, its lead with block scales outweighs the launch that rearranges them for it."""
 
 
 class HopperMatmul(Plan[CudaDevice, Matmul]):
@@ -41,7 +45,8 @@ class HopperMatmul(Plan[CudaDevice, Matmul]):
 
     def __init__(self, device: CudaDevice, problem: Matmul) -> None:
         super().__init__(device, problem)
-        self.method = Method.of(problem)
+        self._computes_scales = problem.dynamic and computes_scales(problem)
+        self.method = self._method(problem)
         is_double = problem.arithmetic is Arithmetic.DOUBLE
         require(not is_double or problem.is_integer, "an f64 dst needs f64 sums")
 
@@ -53,23 +58,24 @@ class HopperMatmul(Plan[CudaDevice, Matmul]):
         return super().layout(operand)
 
     def schedule(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
-        method, shape = Method.of(problem), _shape(problem)
-        require(not _suits_cublaslt(problem), "cuBLASLt does this 16-bit problem as well or better")
-        require(shape.k <= MAX_K, f"K is over {MAX_K}")
+        method, shape = self._method(problem), _shape(problem)
+        require(not self._suits_cublaslt(problem), "cuBLASLt is at least as fast at this problem")
+        require(max(shape.m, shape.n, shape.k) <= MAX_DIM, f"M, N or K is over {MAX_DIM}")
         tiling, menu = self._choose(method, shape)
         require(tiling.tiles(shape) * tiling.split <= MAX_TILES, "there are too many tiles")
 
         src, before_src = self._stage_src(problem.src, method, scratch)
         weights, before_weights = self._stage_weights(problem.weights, method, scratch)
-        dst, after = self._stage_dst(problem, scratch)
-        staged = replace(problem, src=src, weights=weights, dst=dst, dynamic=False)
+        dynamic = self._computes_scales
+        dst, after = (problem.dst, []) if dynamic else self._stage_dst(problem, scratch)
+        staged = replace(problem, src=src, weights=weights, dst=dst, dynamic=dynamic)
         multiply = Multiply(self.device, Source(staged, self.problem, method), shape, tiling, menu)
         return [*before_src, *before_weights, multiply, *after]
 
     def variants(self, problem: Matmul) -> Iterable[Self]:
         if self.problem.m == RUNTIME:  # no one tiling suits every M
             return
-        ranked = self._ranked(Method.of(problem), _shape(problem))
+        ranked = self._ranked(self._method(problem), _shape(problem))
         for tiling in ranked[1:TUNED_VARIANTS]:
             yield self.with_tiling(tiling)
 
@@ -77,6 +83,26 @@ class HopperMatmul(Plan[CudaDevice, Matmul]):
         plan = copy.copy(self)
         plan.tiling, plan.variant = tiling, str(tiling)
         return plan
+
+    def _method(self, problem: Matmul) -> Method:
+        scales = problem.dst.scales if self._computes_scales else None
+        return replace(Method.of(problem), joins_slabs=bool(scales and scales.group(-1) > SLAB))
+
+    def _suits_cublaslt(self, problem: Matmul) -> bool:
+        src, weights = problem.inputs
+        if problem.offsets or problem.attr.batch_invariant:
+            return False
+        if weights.dtype in HALVES and src.is_bare and weights.is_bare:
+            needs_copy = not (is_addressable(src.desc) and is_addressable(weights.desc.mT))
+            return needs_copy or _is_cublaslt_epilogue(problem)
+        # Here a thread holds many rows, so their scales cost more loads than they do in cuBLASLt.
+        is_large = self.problem.m >= CUBLASLT_BLOCK_ROWS
+        return (
+            is_large
+            and _has_cublaslt_block_scales(problem)
+            and not problem.epilogue
+            and _is_cublaslt_epilogue(problem)
+        )
 
     def _choose(self, method: Method, shape: Shape) -> tuple[Tiling, tuple[Tiling, ...]]:
         """The tiling for this shape, and those to keep ready for other values of M."""
@@ -131,7 +157,12 @@ class HopperMatmul(Plan[CudaDevice, Matmul]):
         """The kernel writes rows of whole bytes. Any other dst is reordered from such rows."""
         dst, desc = problem.dst, problem.dst.desc
         has_rows = desc.strides is not None and (desc.strides[-1] == 1 or problem.n == 1)
-        if has_rows and dst.dtype.bits >= 8 and not problem.dynamic:
+        if (
+            has_rows
+            and desc.padded_dims == desc.dims
+            and dst.dtype.bits >= 8
+            and not problem.dynamic
+        ):
             return dst, []
         if problem.dynamic:
             dtype = DataType.f64 if problem.arithmetic is Arithmetic.DOUBLE else DataType.f32
@@ -159,19 +190,23 @@ def _ranked(method: Method, shape: Shape, sms: int, may_split: bool) -> list[Til
     return sorted(allowed, key=lambda tiling: cycles(tiling, shape, sms))
 
 
-def _suits_cublaslt(problem: Matmul) -> bool:
-    """16-bit floats are best left to it if it needs no second kernel, or we would need a copy."""
-    src, weights = problem.inputs
-    if not (weights.dtype in HALVES and src.is_bare and weights.is_bare):
-        return False
-    if problem.offsets or problem.attr.batch_invariant:
-        return False
-    if not (is_addressable(src.desc) and is_addressable(weights.desc.mT)):
-        return True
+def _is_cublaslt_epilogue(problem: Matmul) -> bool:
+    """Whether it is at most a bias of dst's own type, and then ReLU or GELU."""
     stages = list(problem.epilogue)
     match stages:
         case [Combine("add", bias), *_] if bias.dtype is problem.dst.dtype and not bias.varies(-2):
             del stages[0]
-    return stages in ([], [Activate("relu")]) or [getattr(s, "alg", "") for s in stages] == [
-        "gelu_tanh"
-    ]
+    match stages:
+        case [] | [Activate("relu", 0.0)] | [Activate("gelu_tanh")]:
+            return problem.dst.dtype in (*HALVES, DataType.f32)
+    return False
+
+
+def _has_cublaslt_block_scales(problem: Matmul) -> bool:
+    src, weights = (tensor.scales for tensor in problem.inputs)
+    if not (src and weights and src.dtype is weights.dtype is DataType.f32):
+        return False
+    types = {tensor.dtype for tensor in problem.inputs}
+    is_whole = problem.m % 4 == problem.n % 16 == problem.k % 128 == 0
+    is_fp8 = DataType.f8_e4m3 in types and types <= set(FP8)
+    return is_fp8 and is_whole and (src.groups, weights.groups) == ((1, 128), (128, 128))

@@ -1,4 +1,4 @@
-"""Puts one kernel's source together: constants, generated definitions, and the files of kernels/."""
+"""One kernel's source: constants, generated definitions, and the files of kernels/."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from onedpy.backends.codegen import printer
 from onedpy.backends.codegen.builder import kernel_source
 from onedpy.backends.nvidia import nvrtc
 from onedpy.backends.nvidia.hopper.arguments import Arguments
-from onedpy.backends.nvidia.hopper.epilogue import PASS_ROWS, Epilogue
+from onedpy.backends.nvidia.hopper.epilogue import Epilogue
 from onedpy.backends.nvidia.hopper.method import HALVES, MMA_BYTES, Loop, Method
 from onedpy.backends.nvidia.hopper.tensor_map import Matrices
 from onedpy.backends.nvidia.hopper.tiling import Tiling
@@ -46,6 +46,7 @@ class Source:
         constants = self._constants | self._geometry(tiling)
         return "\n".join(
             [
+                f"// {tiling} {' '.join(self.options)}",
                 *(f"#define {name} {int(value)}" for name, value in constants.items()),
                 f'#define HALF "{self.method.src}"',
                 nvrtc.DIALECT,
@@ -94,14 +95,15 @@ class Source:
         }
 
     def _geometry(self, tiling: Tiling) -> dict[str, int]:
-        epilogue = self._epilogue
+        method, epilogue = self.method, self._epilogue
         chunk_rows = epilogue.chunk_rows(tiling.chunk_rows)
-        inputs = epilogue.tile_registers + epilogue.chunk_registers * chunk_rows // PASS_ROWS
-        sums = tiling.rows // 2 + (tiling.mma_rows // 2) * (self.method.loop is Loop.PROMOTED)
-        spare = tiling.registers - sums - inputs - LOOP_REGISTERS
-        spare -= 8 * (self.method.column_totals + self.method.row_totals)
-        kept = min(spare // (chunk_rows // 2), tiling.rows // chunk_rows - 1)
-        overlaps = self.method.loop is Loop.DIRECT and tiling.split == 1 and kept > 0
+        # The registers that the main loop leaves free, once the epilogue's operands are loaded.
+        spare = tiling.registers - LOOP_REGISTERS - tiling.rows // 2
+        spare -= epilogue.registers(chunk_rows)
+        if method.loop is not Loop.DIRECT:
+            spare -= tiling.mma_rows // 2 if method.loop is Loop.PROMOTED else 16 * tiling.atoms
+        kept_chunks = min(spare // (chunk_rows // 2), tiling.rows // chunk_rows - 1)
+        overlaps = method.loop is Loop.DIRECT and tiling.split == 1 and kept_chunks > 0
         return {
             "THREADS": tiling.threads,
             "RESIDENT": tiling.resident,
@@ -118,8 +120,8 @@ class Source:
             "PANEL_STEPS": tiling.panel_steps,
             "DESK_BYTES": tiling.desk_bytes,
             "SHARED_BYTES": tiling.shared_bytes,
-            "FETCH_EARLY": spare >= 12,
-            "OVERLAPPED_CHUNKS": kept + 1 if overlaps else 0,
+            "FETCH_EARLY": spare >= LOOP_REGISTERS // 2,
+            "OVERLAPPED_CHUNKS": kept_chunks + 1 if overlaps else 0,
         }
 
     def _widens_pairwise(self) -> bool:
@@ -169,7 +171,8 @@ class Source:
             offset = self.arguments.offset(operand, "i", "j")
             code = f"load_{operand.dtype.bits}({self.arguments.pointer(operand)}, {offset})"
             value = printer.decode(code, operand.dtype, "float")
-        return f"FUNCTION float {name}(const Args& args, int batch, u32 i, u32 j) {{ return {value}; }}"
+        place = "const Args& args, int batch, u32 i, u32 j"
+        return f"FUNCTION float {name}({place}) {{ return {value}; }}"
 
 
 def _mma(method: Method, rows: int) -> str:
@@ -194,6 +197,7 @@ typedef {partial} Partial;
 typedef {"float" if method.loop is Loop.PROMOTED else partial} Sum;
 FUNCTION void mma(Partial (&d)[{count}], {parameter}, u64 b, bool add) {{
   asm volatile("{{ .reg .pred add; setp.ne.u32 add, %{count + 1}, 0;"
-      "wgmma.mma_async.sync.aligned.{shape}.{ptx_sum}.{a}.{b} {{{sums}}}, {weights}, %{count}, add{flags}; }}"
+      "wgmma.mma_async.sync.aligned.{shape}.{ptx_sum}.{a}.{b} "
+      "{{{sums}}}, {weights}, %{count}, add{flags}; }}"
       : {outputs} : "l"(b), "r"(u32(add)), {inputs});
 }}"""

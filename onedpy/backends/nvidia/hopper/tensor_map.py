@@ -24,10 +24,11 @@ PACKED_WORD_BYTES = 8
 
 def is_addressable(desc: MemoryDesc) -> bool:
     """Whether TMA can read the tensor with its last dim innermost."""
-    *outer, inner = strides = [linear_stride(desc, d) for d in range(desc.rank)]
-    if None in strides or inner not in (1, 0 if desc.dims[-1] == 1 else 1):
+    strides = [linear_stride(desc, d) for d in range(desc.rank)]
+    if None in strides:
         return False
-    if outer[-1] == 0 and desc.dims[-2] > 1:
+    *outer, inner = strides
+    if (desc.dims[-1] > 1 and inner != 1) or (desc.dims[-2] > 1 and outer[-1] == 0):
         return False
     sizes = [desc.dtype.nbytes(stride or 0) for stride in outer]
     is_aligned = all(size % STRIDE_UNIT == 0 and size < STRIDE_LIMIT for size in sizes)
@@ -72,7 +73,7 @@ class Matrices:
         return cls(width, rows, row_stride, plane, planes, apart, is_packed)
 
     def encode(self, address: int, box_rows: int) -> bytes:
-        """The tensor map for boxes of one atom, swizzled for wgmma, or one box of packed weights."""
+        """The tensor map, for boxes one atom wide and swizzled, or one packed box wide."""
         types, swizzles = cu.CUtensorMapDataType, cu.CUtensorMapSwizzle
         if self.is_packed:
             element, box_width = PACKED_WORD_BYTES, PACKED_BOX_BYTES

@@ -1,10 +1,9 @@
-"""The ways to cut a problem into tiles, and the cost model that picks one."""
+"""The ways to cut a problem into tiles."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -14,9 +13,10 @@ from onedpy.memory.layout import ceil_div
 SM_SHARED_BYTES = 228 << 10
 BLOCK_RESERVED_BYTES = 1 << 10
 BARRIER_BYTES = 16
-MAX_STAGES = 12
+MIN_STAGES, MAX_STAGES = 3, 12
 DESK_ROW_BYTES = (SLAB + 4) * 4
 MIN_PANEL_BYTES = 16 << 10
+"""Of all of a block's desks, where the main loop keeps scales on them."""
 MAX_PANEL_GROUPS = 32
 
 
@@ -90,7 +90,9 @@ class Tiling:
     @property
     def desk_bytes(self) -> int:
         rows = self.chunk_rows + self.method.column_totals + self.method.row_totals
-        return max(rows * DESK_ROW_BYTES, MIN_PANEL_BYTES // self.warpgroups if self.method.group else 0)
+        return max(
+            rows * DESK_ROW_BYTES, MIN_PANEL_BYTES // self.warpgroups if self.method.group else 0
+        )
 
     @property
     def panel_steps(self) -> int:
@@ -142,28 +144,19 @@ class Tiling:
 
 @cache
 def candidates(method: Method) -> tuple[Tiling, ...]:
-    """Few rows make a kernel that streams weights, many rows one that feeds the matrix units."""
-    found = []
-    for warpgroups, rows, split in itertools.product((1, 2), (16, 32, 64), (1, 2, 4)):
-        atoms = 4 if method.loop is Loop.PACKED and rows == 16 else 2 if rows < 64 else 1
-        found.append(Tiling(method, warpgroups, rows, split=split, resident=2, atoms=atoms))
-    for warpgroups, rows, share in itertools.product((1, 2), (64, 128, 192, 256), (1, 2)):
-        if warpgroups == 2 or rows <= 128:
-            found.append(Tiling(method, warpgroups, rows, share=share))
-    found += [Tiling(method, 2, 128, split=split) for split in (2, 4)]
-    return tuple(t for t in found if t.stages >= 3 and t.panel_steps)
-
-
-def cycles(tiling: Tiling, shape: Shape, sms: int) -> float:
-    method = tiling.method
-    steps = ceil_div(ceil_div(shape.k, tiling.stage_k), tiling.split)
-    mma = tiling.warpgroups * tiling.atoms * 4 * max(tiling.rows / 2, 16 + tiling.rows / 4)
-    src = tiling.atoms * min(tiling.rows, shape.m) * ATOM_BYTES
-    load = (tiling.weights_bytes + src / tiling.share) / 36
-    epilogue = tiling.columns * min(tiling.rows, shape.m) / 8 / tiling.split + 600 * (
-        tiling.split > 1
-    )
-    waves = ceil_div(tiling.tiles(shape) * tiling.share * tiling.split, sms)
-    return waves * (
-        steps * max(mma * (1.1 if method.loop is Loop.PROMOTED else 1), load) + epilogue
-    )
+    """From kernels that stream weights past a few rows to those that keep the matrix units full."""
+    # Packed weights make short stages, which spend too long at their barriers.
+    deep = 2 if method.loop is Loop.PACKED else 1
+    found = [
+        # Two fit on a multiprocessor, so a launch can start while the one before it ends.
+        *(Tiling(method, 1, 16, split=split, resident=2, atoms=2 * deep) for split in (1, 2, 4)),
+        *(Tiling(method, 1, 32, split=split, resident=2, atoms=2) for split in (1, 2, 4)),
+        *(Tiling(method, 1, 64, split=split, atoms=2) for split in (1, 2)),
+        *(Tiling(method, 1, 128, split=split, atoms=deep) for split in (1, 2)),
+        Tiling(method, 2, 128, atoms=deep),
+        Tiling(method, 2, 256),
+        *(Tiling(method, 2, rows, share=2) for rows in (128, 192, 256)),
+    ]
+    if method.joins_slabs:
+        found = list(dict.fromkeys(replace(t, warpgroups=2, resident=1) for t in found))
+    return tuple(t for t in found if t.stages >= MIN_STAGES and t.panel_steps)

@@ -74,21 +74,60 @@ FUNCTION void store_run(bool wanted, u8* address, const Real* values) {
   store_if<RUN * DST_BYTES>(wanted, address, words);
 }
 
+#ifdef SCALE_COLUMNS
+// The largest of the values of the threads that share a group of dst. Where it spans both slabs,
+// the warpgroups trade theirs through a spare word of the row on their desks.
+FUNCTION float group_max(float value, int pass, int warpgroup) {
+  static_assert(RUN == OWN_COLUMNS, "a thread's columns must be in one group");
+#pragma unroll
+  for (int lanes = 1; lanes < min(SCALE_COLUMNS / RUN, ROW_THREADS); lanes *= 2)
+    value = fmaxf(value, __shfl_xor_sync(~0u, value, lanes));
+  if (SCALE_COLUMNS > SLAB) {
+    const int spare = own_row(pass) * PITCH + SLAB / 2;
+    if (own_column(0) == 0) desk<float>(warpgroup)[spare] = value;
+    sync_consumers();
+    value = fmaxf(value, desk<float>(1 - warpgroup)[spare]);
+    sync_consumers();
+  }
+  return value;
+}
+
+// Stores the dynamic scale of this thread's group, and divides the results by it.
+FUNCTION void quantize(const Args& args, int batch, u32 row, u32 column, bool inside, int pass,
+                       int warpgroup, float (&results)[OWN_COLUMNS]) {
+  float amax = 0.0f;
+#pragma unroll
+  for (float result : results) amax = fmaxf(amax, fabsf(result));
+  const u32 code = encode_scale(group_max(inside ? amax : 0.0f, pass, warpgroup));
+  const bool leads = inside && column % SCALE_COLUMNS == 0;
+  store_if<SCALE_BYTES>(leads, scale_address(args, batch, row, column), {code});
+#pragma unroll
+  for (float& result : results) result = fast_divide(result, decode_scale(code));
+}
+#endif
+
 FUNCTION int chunks_of(const Tile& tile) {
   return ceil_div(min(tile.row_end - tile.row, TILE_ROWS), CHUNK_ROWS);
 }
 
-FUNCTION void fetch_first(const Args& args, const Tile& tile, Inputs& inputs) {
-  fetch_for_tile(args, tile, inputs);
+FUNCTION void fetch_chunk(const Args& args, const Tile& tile, int chunk, Inputs& inputs) {
 #pragma unroll
-  for (int pass = 0; pass < PASSES; ++pass) fetch_for_pass(args, tile, tile.row, pass, inputs);
+  for (int pass = 0; pass < PASSES; ++pass)
+    fetch_for_pass(args, tile, u32(tile.row) + chunk * CHUNK_ROWS, pass, inputs);
 }
 
-FUNCTION void finish_pass(const Args& args, const Tile& tile, int chunk, int pass,
-                          const Sum* own_desk, const Inputs& inputs) {
+FUNCTION void fetch_first(const Args& args, const Tile& tile, Inputs& inputs) {
+  fetch_for_tile(args, tile, inputs);
+  fetch_chunk(args, tile, 0, inputs);
+}
+
+FUNCTION void finish_pass(const Args& args, const Tile& tile, int chunk, int pass, int warpgroup,
+                          const Inputs& inputs) {
+  const Sum* own_desk = desk<Sum>(warpgroup);
   Sum sums[OWN_COLUMNS], column_totals[OWN_COLUMNS] = {}, row_total = 0;
   take_row(own_desk + desk_slot(own_row(0), own_column(0)) + pass * PASS_ROWS * PITCH, sums);
-  if (COLUMN_TOTALS) take_row(own_desk + desk_slot(COLUMN_TOTALS_ROW, own_column(0)), column_totals);
+  if (COLUMN_TOTALS)
+    take_row(own_desk + desk_slot(COLUMN_TOTALS_ROW, own_column(0)), column_totals);
   if (ROW_TOTALS) take<1>(own_desk + ROW_TOTALS_ROW * PITCH + own_row(pass), &row_total);
   Real results[OWN_COLUMNS];
 #pragma unroll
@@ -97,6 +136,10 @@ FUNCTION void finish_pass(const Args& args, const Tile& tile, int chunk, int pas
 
   const u32 row = u32(tile.row) + chunk * CHUNK_ROWS + own_row(pass);
   const u32 column = u32(tile.column) + own_column(0);
+#ifdef SCALE_COLUMNS
+  quantize(args, tile.batch, row, column, row < tile.row_end && column < args.n, pass, warpgroup,
+           results);
+#endif
   u8* address = dst_address(args, tile.batch, row, column);
 #pragma unroll
   for (int i = 0; i < OWN_COLUMNS; i += RUN) {
@@ -105,30 +148,30 @@ FUNCTION void finish_pass(const Args& args, const Tile& tile, int chunk, int pas
   }
 }
 
-// Takes the chunk on the desk to dst, and replaces `inputs` with those of the next chunk.
-// `meanwhile` is called before each pass.
+// Takes the chunk on the desk to dst, calling `meanwhile` before each pass.
 template <class Meanwhile>
 FUNCTION void finish_chunk(const Args& args, const Tile& tile, int chunk, int warpgroup,
-                           Inputs& inputs, Meanwhile meanwhile) {
+                           const Inputs& inputs, Meanwhile meanwhile) {
   if (SPLIT > 1) sync_cluster();
   else sync_warpgroup(warpgroup);
 #pragma unroll
   for (int pass = 0; pass < PASSES; ++pass) {
-    if ((chunk * PASSES + pass) % SPLIT == split_rank()) {  // the blocks that split K take turns
-      meanwhile();
-      finish_pass(args, tile, chunk, pass, desk<Sum>(warpgroup), inputs);
-    }
-    if (CHUNKS > 1) fetch_for_pass(args, tile, u32(tile.row) + (chunk + 1) * CHUNK_ROWS, pass, inputs);
+    // The blocks that split K take turns.
+    if ((chunk * PASSES + pass) % SPLIT != split_rank()) continue;
+    meanwhile();
+    finish_pass(args, tile, chunk, pass, warpgroup, inputs);
   }
   if (SPLIT > 1) meet_cluster();  // the stores have used what was read from the other desks
   else sync_warpgroup(warpgroup);
 }
 
-// The first `chunks` of a tile.
+// The first `chunks` of a tile. `next` runs one chunk ahead, to hide the loads.
 FUNCTION void finish(const Args& args, const Tile& tile, int chunks, int warpgroup,
-                     const Sums& sums, Inputs& inputs) {
+                     const Sums& sums, Inputs& next) {
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks; ++chunk) {
+    const Inputs inputs = next;
+    if (CHUNKS > 1) fetch_chunk(args, tile, chunk + 1, next);
     put_chunk(sums.at, sums.totals, chunk, warpgroup);
     finish_chunk(args, tile, chunk, warpgroup, inputs, [] {});
   }

@@ -22,10 +22,13 @@ FUNCTION void consume(const Args& args, int warpgroup) {
     multiply(args, tile, warpgroup, ring, sums, started);
     more = walk.next(next);
     const int chunks = chunks_of(tile);
-    finish(args, tile, more ? min(chunks, EARLY_CHUNKS) : chunks, warpgroup, sums, inputs);
+    // Taken one at a time the passes are slower, which only enough steps make up for.
+    const bool overlaps =
+        more && chunks > EARLY_CHUNKS && 2 * args.steps >= OVERLAPPED_CHUNKS * PASSES;
+    finish(args, tile, overlaps ? EARLY_CHUNKS : chunks, warpgroup, sums, inputs);
     const Totals totals = sums.totals;
     sums.totals = {}, started = 0;
-    if (!more || chunks <= EARLY_CHUNKS) continue;
+    if (!overlaps) continue;
 
     Sum kept[KEPT];
 #pragma unroll
@@ -35,7 +38,10 @@ FUNCTION void consume(const Args& args, int warpgroup) {
     pin(sums.at);
 #pragma unroll 1
     for (int chunk = EARLY_CHUNKS; chunk < chunks; ++chunk) {
-      if (chunk > EARLY_CHUNKS) put_chunk(kept, totals, chunk, warpgroup);
+      if (chunk > EARLY_CHUNKS) {
+        fetch_chunk(args, tile, chunk, inputs);
+        put_chunk(kept, totals, chunk, warpgroup);
+      }
       finish_chunk(args, tile, chunk, warpgroup, inputs, [&] {
         if (started < args.steps) multiply_step(started++ == 0, warpgroup, ring, sums);
       });

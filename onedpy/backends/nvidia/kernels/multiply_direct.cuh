@@ -1,18 +1,20 @@
 // The main loop for sums that may stay in the matrix units for the whole of K: integers, 16-bit
 // floats, and fp8 under relaxed accumulation.
 
-// The total of 16-byte pieces of one row of an atom, whose order the swizzle permutes. Neighbouring
-// threads start at different pieces, to keep to different banks.
-template <bool SIGNED, int PIECES> FUNCTION int add_bytes(int total, const u8* row, int first) {
+// The total of some 16-byte pieces of one row of an atom, in whatever order the swizzle left them.
+// Neighbouring threads start at different pieces, to keep to different banks.
+template <bool SIGNED, int PIECES> FUNCTION int byte_total(const u8* row, u32 first) {
+  constexpr u32 ONES = 0x01010101;
+  int totals[4] = {};  // apart, so that no addition waits for the one before
 #pragma unroll
   for (int i = 0; i < PIECES; ++i) {
-    const uint4 piece = reinterpret_cast<const uint4*>(row)[(first + i) % (ATOM_BYTES / 16)];
-    const u32 words[] = {piece.x, piece.y, piece.z, piece.w};
+    const auto piece = reinterpret_cast<const Words<4>*>(row)[(first + i) % (ATOM_BYTES / 16)];
 #pragma unroll
-    for (u32 word : words)
-      total = SIGNED ? __dp4a(int(word), 0x01010101, total) : __dp4a(word, 0x01010101u, u32(total));
+    for (int j = 0; j < 4; ++j)
+      totals[j] = SIGNED ? __dp4a(int(piece.at[j]), int(ONES), totals[j])
+                         : __dp4a(piece.at[j], ONES, u32(totals[j]));
   }
-  return total;
+  return totals[0] + totals[1] + totals[2] + totals[3];
 }
 
 // A zero point on one operand multiplies the totals of the other. The consumers have nothing else
@@ -24,13 +26,13 @@ FUNCTION void add_totals(const Ring& ring, int warpgroup, Totals& totals) {
     if (COLUMN_TOTALS) {
       const u8* column = ring.weights(atom, warpgroup) + thread / 2 * ATOM_BYTES;
       const int first = thread / 2 + thread % 2 * 4;
-      totals.half_column = add_bytes<WEIGHTS_SIGNED, 4>(totals.half_column, column, first);
+      totals.half_column += byte_total<WEIGHTS_SIGNED, 4>(column, first);
     }
 #pragma unroll
     for (int i = 0; i < Totals::ROWS; ++i) {
       const int row = thread + i * WARPGROUP;
       if (ROW_TOTALS && row < TILE_ROWS)
-        totals.rows[i] = add_bytes<SRC_SIGNED, 8>(totals.rows[i], ring.src(atom, row), row);
+        totals.rows[i] += byte_total<SRC_SIGNED, 8>(ring.src(atom, row), row);
     }
   }
   if (COLUMN_TOTALS || ROW_TOTALS) __syncwarp();

@@ -1,15 +1,15 @@
 // The main loop for 16-bit float rows and narrower weights, which are widened in registers and go
 // to the matrix units from there.
 //
-// hopper/packing.py lays the weights out so that one 16-byte load gives a thread its operands for
-// several wgmmas. Of the eight elements of one wgmma, i and i + 4 make up register i; even registers
-// belong to the thread's first column and odd ones to its second.
+// hopper/method.py lays the weights out so that one 16-byte load gives a thread its operands for
+// several wgmmas. Of the eight elements of one wgmma, i and i + 4 make up register i; even
+// registers belong to the thread's first column and odd ones to its second.
 
 constexpr int BOX_MMAS = 16 / WEIGHT_BITS;
 constexpr int MMA_WORDS = WEIGHT_BITS / 4;
 constexpr int STAGE_MMAS = ATOMS * ATOM_MMAS;
-// One batch of wgmmas runs while the next is widened, so a stage holds an even number of batches.
-constexpr int BATCH_MMAS = ATOMS % 2 ? ATOM_MMAS / 2 : ATOM_MMAS;
+// Half of a stage runs while the next half is widened.
+constexpr int BATCH_MMAS = STAGE_MMAS / 2;
 constexpr int STAGE_GROUPS = STAGE_K / GROUP_K;
 constexpr int PANEL_GROUPS = PANEL_STEPS * STAGE_GROUPS;
 
@@ -17,13 +17,14 @@ constexpr int PANEL_GROUPS = PANEL_STEPS * STAGE_GROUPS;
 struct alignas(8) Widening {
   u32 scale, zero;
 };
-static_assert(!SCALED || PANEL_GROUPS * SLAB * sizeof(Widening) <= DESK_BYTES, "the panel must fit");
+static_assert(!SCALED || PANEL_GROUPS * SLAB * sizeof(Widening) <= DESK_BYTES,
+              "the panel must fit");
 
 // Two values of src's type in a register.
-#define PAIRS(name, instruction)                                    \
-  FUNCTION u32 name(u32 a, u32 b) {                                   \
+#define PAIRS(name, instruction)                                   \
+  FUNCTION u32 name(u32 a, u32 b) {                                \
     asm(instruction "." HALF "x2 %0, %0, %1;" : "+r"(a) : "r"(b)); \
-    return a;                                                       \
+    return a;                                                      \
   }
 PAIRS(pair_sub, "sub.rn")
 PAIRS(pair_mul, "mul.rn")
@@ -88,8 +89,9 @@ FUNCTION Widening prepare(float scale, float zero) {
 FUNCTION float widen_one(const u32* words, int element, Widening with) {
   const u32 word = words[element * WEIGHT_BITS / 32], shift = element * WEIGHT_BITS % 32;
   const u32 base = __float_as_uint(TWO_TO_23);
-  const u32 biased = WEIGHT_BITS == 8 ? __byte_perm(word ^ BIAS * 0x01010101u, base, 0x7650 + shift / 8)
-                                      : and_xor(word >> shift, 15, base | BIAS);
+  const u32 biased = WEIGHT_BITS == 8
+                         ? __byte_perm(word ^ BIAS * 0x01010101u, base, 0x7650 + shift / 8)
+                         : and_xor(word >> shift, 15, base | BIAS);
   const float value = WEIGHTS_INTEGER ? __uint_as_float(biased) - __uint_as_float(with.zero)
                                       : decode_weight(word >> shift & ((1 << WEIGHT_BITS) - 1));
   return SCALED ? value * __uint_as_float(with.scale) : value;
@@ -117,32 +119,35 @@ FUNCTION void load_panel(const Args& args, const Tile& tile, int step, Widening*
 
 // `panel` starts at this stage's first group.
 FUNCTION void multiply_stage(const Ring& ring, int warpgroup, const Widening* panel, bool first,
-                           u32 (&operands)[2][BATCH_MMAS][4], Sums& sums) {
+                             u32 (&operands)[2][BATCH_MMAS][4], Sums& sums) {
   const int thread = threadIdx.x % WARPGROUP;
   const u64 src = matrix_descriptor(address_of(ring.src(0)));
   Widening with[2] = {prepare(1.0f, 0.0f), prepare(1.0f, 0.0f)};
   uint4 box;
   ring.wait_filled();
 #pragma unroll
-  for (int batch = 0; batch < STAGE_MMAS / BATCH_MMAS; ++batch) {
-    auto& ready = operands[batch % 2];
+  for (int batch = 0; batch < 2; ++batch) {
+    auto& ready = operands[batch];
 #pragma unroll
     for (int j = 0; j < BATCH_MMAS; ++j) {
       const int i = batch * BATCH_MMAS + j;
       if (i % BOX_MMAS == 0)
         box = reinterpret_cast<const uint4*>(ring.weights(i / BOX_MMAS, warpgroup))[thread];
       if (SCALED && i * MMA_K % GROUP_K == 0) {
-        const uint4 both = reinterpret_cast<const uint4*>(panel + i * MMA_K / GROUP_K * SLAB)[thread / 4];
+        const uint4 both =
+            reinterpret_cast<const uint4*>(panel + i * MMA_K / GROUP_K * SLAB)[thread / 4];
         with[0] = {both.x, both.y}, with[1] = {both.z, both.w};
       }
       const u32 words[] = {box.x, box.y, box.z, box.w};
 #pragma unroll
-      for (int r = 0; r < 4; ++r) ready[j][r] = widen(words + i % BOX_MMAS * MMA_WORDS, r, with[r % 2]);
+      for (int r = 0; r < 4; ++r)
+        ready[j][r] = widen(words + i % BOX_MMAS * MMA_WORDS, r, with[r % 2]);
     }
     pin(ready);
     mma_begin();
 #pragma unroll
-    for (int j = 0; j < BATCH_MMAS; ++j) mma(sums.at, ready[j], src + src_shift(batch * BATCH_MMAS + j), true);
+    for (int j = 0; j < BATCH_MMAS; ++j)
+      mma(sums.at, ready[j], src + src_shift(batch * BATCH_MMAS + j), true);
     mma_commit();
     mma_wait<1>();
     if (batch == 0 && !first) Ring::release(ring.previous());

@@ -26,7 +26,8 @@ FUNCTION void load_panel(const Args& args, const Tile& tile, int step, GroupScal
   for (int i = 0; i < PANEL_GROUPS * TILE_ROWS; i += WARPGROUP) {
     // Neighbouring threads read neighbouring scales.
     const int group = SRC_SCALES_K_MAJOR ? thread % PANEL_GROUPS : (i + thread) / TILE_ROWS;
-    const int row = SRC_SCALES_K_MAJOR ? i / PANEL_GROUPS + thread / PANEL_GROUPS : (i + thread) % TILE_ROWS;
+    const int row =
+        SRC_SCALES_K_MAJOR ? i / PANEL_GROUPS + thread / PANEL_GROUPS : (i + thread) % TILE_ROWS;
     float scale = src_scale(args, tile.batch, min(tile.row + row, tile.row_end - 1), k_of(group));
     if (!COLUMN_SCALES)
       scale *= weights_scale(args, tile.batch, k_of(group), min(tile.column, args.n - 1));
@@ -41,8 +42,8 @@ FUNCTION void load_panel(const Args& args, const Tile& tile, int step, GroupScal
 }
 
 // Adds the partial sums of the rows from `first_row` on.
-FUNCTION void promote(const Partial (&partial)[MMA_ROWS / 2], int first_row, const GroupScales& scales,
-                    Sums& sums) {
+FUNCTION void promote(const Partial (&partial)[MMA_ROWS / 2], int first_row,
+                      const GroupScales& scales, Sums& sums) {
   float columns[2] = {1.0f, 1.0f};
   if (COLUMN_SCALES) {
     const float* own = scales.columns + held_column();
@@ -51,7 +52,8 @@ FUNCTION void promote(const Partial (&partial)[MMA_ROWS / 2], int first_row, con
 #pragma unroll
   for (int row = 0; row < MMA_ROWS; row += 16) {
     float4 four = {1.0f, 1.0f, 1.0f, 1.0f};
-    if (SCALED) four = reinterpret_cast<const float4*>(scales.rows + first_row + row)[threadIdx.x % 4];
+    if (SCALED)
+      four = reinterpret_cast<const float4*>(scales.rows + first_row + row)[threadIdx.x % 4];
     const float rows[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
     for (int i = 0; i < 8; ++i) {

@@ -1,7 +1,7 @@
 // How the epilogue's threads share a chunk of dst, and how they read and write their part of it.
 //
-// Eight threads cover a row of the slab, each with eight columns in runs of RUN neighbours. A run is
-// one access to dst, and the threads' runs interleave so that a warp's accesses are contiguous.
+// Eight threads cover a row of the slab, each with eight columns in runs of RUN neighbours. A run
+// is one access to dst, and the threads' runs interleave so that a warp's accesses are contiguous.
 
 constexpr int ROW_THREADS = 8;
 constexpr int OWN_COLUMNS = SLAB / ROW_THREADS;
@@ -18,12 +18,19 @@ template <int WORDS> struct alignas(WORDS < 4 ? 4 * WORDS : 16) Words {
 };
 
 // What holds the bits of one element.
-template <int BITS> struct Code { typedef u32 Type; };
-template <> struct Code<64> { typedef u64 Type; };
+template <int BITS> struct Code {
+  typedef u32 Type;
+};
+template <> struct Code<64> {
+  typedef u64 Type;
+};
 
 template <int BITS> FUNCTION typename Code<BITS>::Type load_code(const u8* base, u64 i) {
   if (BITS == 64) return load_64(base, i);
-  return BITS == 32 ? load_32(base, i) : BITS == 16 ? load_16(base, i) : BITS == 8 ? load_8(base, i) : load_4(base, i);
+  return BITS == 32   ? load_32(base, i)
+         : BITS == 16 ? load_16(base, i)
+         : BITS == 8  ? load_8(base, i)
+                      : load_4(base, i);
 }
 
 // A thread's elements of one operand, for one chunk. They stay as they were loaded, since to touch
@@ -55,39 +62,33 @@ template <int BITS, bool BY_ROW, bool BY_COLUMN, bool IN_RUNS> struct Held {
 };
 
 // Conversions that fill a whole register at once, which is several times faster than one by one.
-#define PACK_HALVES(name, type)                                                            \
-  FUNCTION u32 name(const float* x) {                                                        \
-    u32 word;                                                                              \
-    asm("cvt.rn." type "x2.f32 %0, %2, %1;" : "=r"(word) : "f"(x[0]), "f"(x[1]));          \
-    return word;                                                                           \
+#define PACK(name, code, ...)                     \
+  FUNCTION u32 name(const float* x) {             \
+    u32 word;                                     \
+    asm("{" code "}" : "=r"(word) : __VA_ARGS__); \
+    return word;                                  \
   }
-#define PACK_FP8(name, type)                                                               \
-  FUNCTION u32 name(const float* x) {                                                        \
-    u32 word;                                                                              \
-    asm("{ .reg .b16 low, high;"                                                           \
-        "cvt.rn.satfinite." type "x2.f32 low, %2, %1;"                                     \
-        "cvt.rn.satfinite." type "x2.f32 high, %4, %3;"                                    \
-        "mov.b32 %0, {low, high}; }"                                                       \
-        : "=r"(word) : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));                        \
-    return word;                                                                           \
-  }
-#define PACK_BYTES(name, type)                                                             \
-  FUNCTION u32 name(const float* x) {                                                        \
-    u32 word;                                                                              \
-    asm("{ .reg .s32 a, b, c, d; .reg .b32 high;"                                          \
-        "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;"                                    \
-        "cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;"                                    \
-        "cvt.pack.sat." type ".s32.b32 high, d, c, 0;"                                     \
-        "cvt.pack.sat." type ".s32.b32 %0, b, a, high; }"                                  \
-        : "=r"(word) : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));                        \
-    return word;                                                                           \
-  }
-PACK_HALVES(pack_f16, "f16")
-PACK_HALVES(pack_bf16, "bf16")
-PACK_FP8(pack_f8_e4m3, "e4m3")
-PACK_FP8(pack_f8_e5m2, "e5m2")
-PACK_BYTES(pack_s8, "s8")
-PACK_BYTES(pack_u8, "u8")
+#define TWO "f"(x[0]), "f"(x[1])
+#define FOUR TWO, "f"(x[2]), "f"(x[3])
+// clang-format off
+#define TO_FP8(type)                                      \
+  ".reg .b16 low, high;"                                  \
+  "cvt.rn.satfinite." type "x2.f32 low, %2, %1;"          \
+  "cvt.rn.satfinite." type "x2.f32 high, %4, %3;"         \
+  "mov.b32 %0, {low, high};"
+#define TO_BYTES(type)                                    \
+  ".reg .s32 a, b, c, d; .reg .b32 high;"                 \
+  "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;"         \
+  "cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;"         \
+  "cvt.pack.sat." type ".s32.b32 high, d, c, 0;"          \
+  "cvt.pack.sat." type ".s32.b32 %0, b, a, high;"
+// clang-format on
+PACK(pack_f16, "cvt.rn.f16x2.f32 %0, %2, %1;", TWO)
+PACK(pack_bf16, "cvt.rn.bf16x2.f32 %0, %2, %1;", TWO)
+PACK(pack_f8_e4m3, TO_FP8("e4m3"), FOUR)
+PACK(pack_f8_e5m2, TO_FP8("e5m2"), FOUR)
+PACK(pack_s8, TO_BYTES("s8"), FOUR)
+PACK(pack_u8, TO_BYTES("u8"), FOUR)
 
 // One special-function instruction. Its error is small beside 1, but not beside a result near 0.
 FUNCTION float rough_logistic(float x) {

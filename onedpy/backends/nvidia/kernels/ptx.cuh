@@ -27,6 +27,10 @@ FUNCTION void sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(WARPGROUP) : "memory");
 }
 
+FUNCTION void sync_consumers() {
+  asm volatile("bar.sync %0, %1;" ::"n"(WARPGROUPS + 1), "n"(WARPGROUPS * WARPGROUP) : "memory");
+}
+
 // Waits for the threads of the cluster that have not exited. It orders no memory.
 FUNCTION void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
@@ -53,15 +57,16 @@ template <class T> FUNCTION const T* in_block(const T* pointer, int rank) {
 }
 
 // A store under a predicate, where the compiler would branch and so part the work on either side.
-#define STORE_IF(type, values, ...)                                                       \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global." type " [%1], " values "; }" \
-               ::"r"(u32(wanted)), "l"(address), __VA_ARGS__)
+#define PREDICATED(instruction) "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p " instruction "; }"
+#define STORE_IF(operands, ...) \
+  asm volatile(PREDICATED("st.global." operands)::"r"(u32(wanted)), "l"(address), __VA_ARGS__)
 template <int BYTES> FUNCTION void store_if(bool wanted, u8* address, const u32 (&w)[4]) {
-  if (BYTES == 1) STORE_IF("u8", "%2", "r"(w[0]));
-  if (BYTES == 2) STORE_IF("u16", "%2", "r"(w[0]));
-  if (BYTES == 4) STORE_IF("u32", "%2", "r"(w[0]));
-  if (BYTES == 8) STORE_IF("v2.u32", "{%2, %3}", "r"(w[0]), "r"(w[1]));
-  if (BYTES == 16) STORE_IF("v4.u32", "{%2, %3, %4, %5}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+  if (BYTES == 1) STORE_IF("u8 [%1], %2", "r"(w[0]));
+  if (BYTES == 2) STORE_IF("u16 [%1], %2", "r"(w[0]));
+  if (BYTES == 4) STORE_IF("u32 [%1], %2", "r"(w[0]));
+  if (BYTES == 8) STORE_IF("v2.u32 [%1], {%2, %3}", "r"(w[0]), "r"(w[1]));
+  if (BYTES == 16)
+    STORE_IF("v4.u32 [%1], {%2, %3, %4, %5}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
 }
 
 FUNCTION void barrier_init(u32 barrier, int arrivals) {
@@ -93,7 +98,8 @@ FUNCTION void barrier_wait(u32 barrier, u32 parity) {
       ".reg .pred done;\n"
       "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
       "@!done bra AGAIN;\n"
-      "}" ::"r"(barrier), "r"(parity)
+      "}" ::"r"(barrier),
+      "r"(parity)
       : "memory");
 }
 
@@ -112,7 +118,7 @@ FUNCTION void load_box(u32 to, u32 barrier, const TensorMap& map, int x, int y, 
 
 // The same into every block of the cluster whose bit is set in `blocks`.
 FUNCTION void multicast_box(u32 to, u32 barrier, const TensorMap& map, int x, int y, int z,
-                          u16 blocks) {
+                            u16 blocks) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(to),

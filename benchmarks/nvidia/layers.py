@@ -1,0 +1,175 @@
+"""The layers that onedpy runs, on random data, each checked against PyTorch in f32."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+import onedpy as od
+from benchmarks.nvidia.timing import rotated
+
+TORCH_TYPES = {
+    "f32": torch.float32,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "f8_e4m3": torch.float8_e4m3fn,
+    "s32": torch.int32,
+    "s8": torch.int8,
+    "u8": torch.uint8,
+}
+NIBBLES = {
+    "u4": range(16),
+    "f4_e2m1": [s * v for s in (1, -1) for v in (0, 0.5, 1, 1.5, 2, 3, 4, 6)],
+}
+ACTIVATIONS = {"gelu_tanh": partial(F.gelu, approximate="tanh"), "swish": F.silu}
+EXPERT_ENDS = (100, 900, 900, 1500, 2600, 2616, 3500, 4096)  # of 4096 rows
+TOLERANCE = 2**-7  # of the result's norm: bf16 rounds by 2**-9, and so do weights widened to it
+FP8_TOLERANCE = 2**-4  # half of e4m3's last place
+
+
+@dataclass(frozen=True)
+class Layer:
+    types: str
+    scales: dict = field(default_factory=dict)
+    zero_points: dict = field(default_factory=dict)
+    bias: str | None = None
+    activation: str | None = None
+    gated: bool = False
+    experts: bool = False
+
+    def pd(self, engine, m, n, k):
+        src, weights, dst = self.types.split(":")
+        dst_md = od.MemoryDesc((m, n), dst)
+        post_ops = [od.Eltwise(self.activation)] if self.activation else []
+        post_ops += [od.Binary("mul", dst_md)] * self.gated
+        batch = (len(EXPERT_ENDS),) * self.experts
+        return (od.grouped_matmul_pd if self.experts else od.matmul_pd)(
+            engine,
+            od.MemoryDesc((m, k), src),
+            od.MemoryDesc((*batch, k, n), weights, "any"),
+            dst_md,
+            od.Attr(self.scales, self.zero_points, post_ops),
+            bias_md=self.bias and od.MemoryDesc((1, n), self.bias),
+        )
+
+
+def expert_ends(rows):
+    return [end * rows // EXPERT_ENDS[-1] for end in EXPERT_ENDS]
+
+
+def random(dims, dtype):
+    """A row-major tensor's storage, and its values in f32."""
+    if dtype in NIBBLES:
+        pairs = torch.randint(256, (*dims[:-1], dims[-1] // 2), dtype=torch.uint8, device="cuda")
+        codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+        return pairs, torch.tensor(NIBBLES[dtype], dtype=torch.float32, device="cuda")[codes.int()]
+    if dtype in ("s8", "u8"):
+        stored = torch.randint(256, dims, dtype=torch.uint8, device="cuda").view(TORCH_TYPES[dtype])
+    else:
+        stored = torch.randn(dims, device="cuda").to(TORCH_TYPES[dtype])
+    return stored, stored.float()
+
+
+def e8m0_values(codes):
+    return torch.exp2(codes.float() - 127)
+
+
+def random_scales(dims, dtype, typical):
+    if dtype == "e8m0":
+        codes = torch.randint(122, 126, dims, dtype=torch.uint8, device="cuda")
+        return codes, e8m0_values(codes)
+    stored = ((torch.rand(dims, device="cuda") + 0.5) * typical).to(TORCH_TYPES[dtype])
+    return stored, stored.float()
+
+
+class Run:
+    """A layer at one shape, with its arguments and the result that they should give."""
+
+    def __init__(self, layer, stream, shape):
+        self.layer, self.stream, self.pd = layer, stream, layer.pd(stream.engine, *shape)
+        self.args, self.values, self.stored = {}, {}, {}
+        for name in set(self.pd.args) - {"weights", "dst", "offsets"}:
+            desc = self.pd.desc(name)
+            tensor, _, kind = name.partition("_")
+            if kind == "scales":  # which keep the sums near 1, so that the bias does not hide them
+                typical = 2**-9 if self.pd.desc(tensor).dtype in ("s8", "u8") else 2**-3
+                typical = 2**-5 if tensor == "dst" else typical
+                stored, self.values[name] = random_scales(desc.dims, desc.dtype, typical)
+            else:
+                stored, self.values[name] = random(desc.dims, desc.dtype)
+            self.args[name], self.stored[name] = self.memory(name, stored), stored
+        self.ends = expert_ends(shape[0])
+        if layer.experts:
+            self.args["offsets"] = self.memory(
+                "offsets", torch.tensor(self.ends, dtype=torch.int32, device="cuda")
+            )
+        self.dst = torch.empty(
+            shape[:2], dtype=TORCH_TYPES[self.pd.desc("dst").dtype], device="cuda"
+        )
+        self.args["dst"] = self.memory("dst", self.dst)
+        self.weights = [self.memory("weights", copy) for copy in rotated(self.packed_weights())]
+        self.expected = self.reference()
+
+    def memory(self, name, tensor):
+        return od.Memory(self.pd.desc(name), self.stream.engine, tensor.view(-1).view(torch.uint8))
+
+    def packed_weights(self):
+        engine, desc = self.stream.engine, self.pd.desc("weights")
+        stored, values = random(desc.mT.dims, desc.dtype)
+        self.values["weights"] = values.mT
+        plain = od.MemoryDesc(desc.mT.dims, desc.dtype).mT
+        packed = torch.empty(desc.size, dtype=torch.uint8, device="cuda")
+        args = {
+            "src": od.Memory(plain, engine, stored.view(torch.uint8)),
+            "dst": self.memory("weights", packed),
+        }
+        od.reorder_pd(engine, plain, desc).create().execute(self.stream, args)
+        return packed
+
+    def parameter(self, tensor, kind, default):
+        """Scales or zero points, spread over their groups."""
+        if f"{tensor}_{kind}" not in self.values:
+            return default
+        values, dims = self.values[f"{tensor}_{kind}"], self.pd.desc(tensor).dims
+        for axis, size in zip(
+            (-2, -1), getattr(self.layer, kind)[tensor].groups or (), strict=False
+        ):
+            values = values.repeat_interleave(size, axis).narrow(axis, 0, dims[axis])
+        return values
+
+    def reference(self):
+        src, weights = (
+            (self.values[t] - self.parameter(t, "zero_points", 0)) * self.parameter(t, "scales", 1)
+            for t in ("src", "weights")
+        )
+        if self.layer.experts:
+            parts = src.tensor_split(self.ends[:-1])
+            result = torch.cat([rows @ matrix for rows, matrix in zip(parts, weights, strict=True)])
+        else:
+            result = src @ weights
+        result += self.values.get("bias", 0)
+        result = ACTIVATIONS.get(self.layer.activation, lambda x: x)(result)
+        result *= self.values.get("post_op_1", 1)
+        if self.pd.attr.is_dynamic:
+            return result
+        result /= self.parameter("dst", "scales", 1)
+        return result.round().clamp(-128, 127) if self.dst.dtype == torch.int8 else result
+
+    def calls(self, primitive=None):
+        """One for each copy of the weights, once the result has proved right."""
+        execute = (primitive or self.pd.create()).execute
+        calls = [partial(execute, self.stream, self.args | {"weights": w}) for w in self.weights]
+        self.dst.view(torch.uint8).fill_(255)
+        calls[-1]()
+        result, tolerance = self.dst.float(), TOLERANCE
+        if self.pd.attr.is_dynamic:
+            scales = self.stored["dst_scales"]
+            self.values["dst_scales"] = (
+                e8m0_values(scales) if scales.dtype == torch.uint8 else scales
+            )
+            result, tolerance = result * self.parameter("dst", "scales", 1), FP8_TOLERANCE
+        error = (result - self.expected).norm() / self.expected.norm()
+        if not error < tolerance:
+            raise AssertionError(f"{self.layer} at {tuple(self.dst.shape)} is off by {error:.2g}")
+        return calls

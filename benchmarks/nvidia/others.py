@@ -1,0 +1,114 @@
+"""Reorders against a device copy, the cost model against the tuner, and times on the host."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import onedpy as od
+from benchmarks.nvidia import peers
+from benchmarks.nvidia.layers import Run, random
+from benchmarks.nvidia.report import Result
+from benchmarks.nvidia.rows import BF16_BIAS, W4A16, W8A8
+from benchmarks.nvidia.timing import device_us, host_us, rotated
+
+SQUARE = (8192, 8192)
+ACTIVATIONS = (4096, 14336)
+CHECKED_ROWS = 64
+SMALL = (16, 256, 256)
+DYNAMIC = {
+    "per row to s8": ("s8", od.Scales(axes=(0,), dynamic=True)),
+    "1×128 to fp8": ("f8_e4m3", od.Scales(3, groups=(1, 128), dynamic=True)),
+    "MX to fp8": ("f8_e4m3", od.Scales(3, groups=(1, 32), dtype="e8m0", dynamic=True)),
+}
+# The cost model was fitted to none of these.
+TUNED = [
+    ("W8A8", W8A8, (24, 3072, 3072)),
+    ("W8A8", W8A8, (384, 2560, 5120)),
+    ("W4A16", W4A16, (96, 5120, 2560)),
+]
+CREATE = """
+import time, onedpy as od
+scales = {"src": od.Scales(axes=(0,)), "weights": od.Scales(axes=(1,))}
+attr = od.Attr(scales, post_ops=[od.Eltwise("gelu_tanh")])
+descs = [od.MemoryDesc((4096, 4096), t, "any") for t in ("s8", "s8", "bf16")]
+pd = od.matmul_pd(od.Engine("cuda"), *descs, attr)
+start = time.perf_counter()
+pd.create()
+print((time.perf_counter() - start) * 1e6)
+"""
+
+
+def creation():
+    """In two new processes, the second of which finds what the first compiled."""
+    with tempfile.TemporaryDirectory() as cache:
+        # NVRTC has a disk cache of its own, which would hide the first compilation.
+        env = os.environ | {"ONEDPY_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
+        command = [sys.executable, "-c", CREATE]
+        cold, warm = (float(subprocess.check_output(command, env=env)) for _ in range(2))
+    yield Result("`create()` from the disk cache", "the first `create()`", warm, cold)
+
+
+def tuning(stream):
+    for name, layer, shape in TUNED:
+        run = Run(layer, stream, shape)
+        times = (device_us(run.calls(run.pd.create(tune))) for tune in (False, True))
+        yield Result(f"{name}, untuned", "`create(tune=True)`", *times, "×".join(map(str, shape)))
+
+
+def reorders(stream):
+    plain = od.MemoryDesc(SQUARE, "s8")
+    for order in ("col32", "col4_4r2_8c", "col32_2r_4r4"):
+        blocked = od.MemoryDesc(SQUARE, "s8", order)
+        yield _reorder(f"s8 8192², plain → {order}", stream, plain, blocked)
+        yield _reorder(f"s8 8192², {order} → plain", stream, blocked, plain)
+    for name, (dtype, scales) in DYNAMIC.items():
+        descs = (od.MemoryDesc(ACTIVATIONS, t) for t in ("bf16", dtype))
+        yield _reorder(f"bf16 4096×14336, {name}", stream, *descs, od.Attr({"dst": scales}))
+
+
+def _reorder(name, stream, src_md, dst_md, attr=None):
+    engine = stream.engine
+    pd = od.reorder_pd(engine, src_md, dst_md, attr)
+    outputs = [arg for arg in pd.args if arg != "src"]
+    every = [
+        {"src": od.Memory(src_md, engine, source)}
+        | {n: od.Memory(pd.desc(n), engine) for n in outputs}
+        for source in rotated(random(src_md.dims, src_md.dtype)[0].view(torch.uint8))
+    ]
+    time = device_us([partial(pd.create().execute, stream, args) for args in every])
+
+    src, dst, *scales = (every[0][arg].numpy() for arg in ("src", *outputs))
+    if scales:
+        src, dst, scales = (x[-CHECKED_ROWS:].astype(np.float32) for x in (src, dst, *scales))
+        dst *= scales.repeat(dst.shape[1] // scales.shape[1], 1)
+        assert np.linalg.norm(dst - src) < 2**-4 * np.linalg.norm(src)
+    else:
+        assert np.array_equal(src, dst)
+    return Result(
+        name, "a device copy of as many bytes", time, peers.copy((src_md.size + dst_md.size) // 2)
+    )
+
+
+def host_times(stream):
+    m, n, k = SMALL
+    linear = host_us(
+        partial(F.linear, *(random(dims, "bf16")[0] for dims in [(m, k), (n, k), (n,)]))
+    )
+    launch, bare = (
+        host_us(peers.empty_launch(stream)),
+        host_us(peers.cublaslt_s8_calls(*SMALL)[0][0][0]),
+    )
+    for name, layer, peer_name, peer in [
+        ("W8A8", W8A8, "a bare `cuLaunchKernel`", launch),
+        ("bf16 + bias", BF16_BIAS, "a bare `cublasLtMatmul`", bare),
+    ]:
+        run = Run(layer, stream, SMALL)
+        ours = host_us(run.calls()[0])
+        yield Result(f"host time of `execute`, {name}", "`F.linear`", ours, linear, "", run.pd.impl)
+        yield Result(f"host time of `execute`, {name}", peer_name, ours, peer, "", run.pd.impl)

@@ -1,0 +1,125 @@
+"""The comparisons: each is onedpy's time and a peer's, at some shapes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import onedpy as od
+from benchmarks.nvidia import peers
+from benchmarks.nvidia.layers import Layer, expert_ends
+
+# M, N, K
+DECODE = [(1, 4096, 4096), (16, 14336, 4096)]
+MIDDLE = [(128, 4096, 4096)]
+LARGE = [(512, 4096, 4096), (4096, 4096, 4096), (4096, 14336, 4096), (8192, 8192, 8192)]
+SHAPES = DECODE + MIDDLE + LARGE
+CUBE = (4096, 4096, 4096)
+
+ROW_AND_COLUMN = {"src": od.Scales(axes=(0,)), "weights": od.Scales(axes=(1,))}
+MX = {
+    "src": od.Scales(3, groups=(1, 32), dtype="e8m0"),
+    "weights": od.Scales(3, groups=(32, 1), dtype="e8m0"),
+}
+W8A8 = Layer("s8:s8:bf16", ROW_AND_COLUMN, bias="f32", activation="gelu_tanh")
+ASYMMETRIC = replace(
+    W8A8, types="u8:s8:bf16", zero_points={"src": od.ZeroPoints(axes=(0,), dtype="u8")}
+)
+REQUANTISED = replace(W8A8, types="s8:s8:s8", scales=ROW_AND_COLUMN | {"dst": od.Scales()})
+TO_MX = replace(
+    W8A8,
+    types="s8:s8:f8_e4m3",
+    scales=ROW_AND_COLUMN | {"dst": od.Scales(3, groups=(1, 32), dtype="e8m0", dynamic=True)},
+)
+TO_BLOCKS = replace(
+    TO_MX, scales=ROW_AND_COLUMN | {"dst": od.Scales(3, groups=(1, 128), dynamic=True)}
+)
+FP8 = replace(W8A8, types="f8_e4m3:f8_e4m3:bf16")
+FP8_BLOCKS = Layer(
+    FP8.types, {"src": od.Scales(3, groups=(1, 128)), "weights": od.Scales(3, groups=(128, 128))}
+)
+W4A16 = Layer(
+    "f16:u4:f16",
+    {"weights": od.Scales(3, groups=(128, 1), dtype="f16")},
+    {"weights": od.ZeroPoints(3, groups=(128, 1), dtype="u4")},
+)
+MXFP4 = Layer("bf16:f4_e2m1:bf16", {"weights": MX["weights"]})
+W8A16 = Layer("bf16:s8:bf16", {"weights": ROW_AND_COLUMN["weights"]})
+SWIGLU = Layer("bf16:bf16:bf16", activation="swish", gated=True)
+BF16_BIAS = Layer("bf16:bf16:bf16", bias="bf16")
+BF16_EXPERTS = Layer("bf16:bf16:bf16", experts=True)
+FP8_EXPERTS = Layer(
+    FP8.types, {"src": od.Scales(axes=(0,)), "weights": od.Scales(axes=(0, 2))}, experts=True
+)
+W4A16_EXPERTS = Layer(
+    W4A16.types,
+    {"weights": od.Scales(7, groups=(128, 1), dtype="f16")},
+    {"weights": od.ZeroPoints(7, groups=(128, 1), dtype="u4")},
+    experts=True,
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    layer: Layer
+    peer_name: str
+    peer: Callable
+    shapes: list
+
+
+def reading(bits):
+    """Of weights that take so many bits each, their scales and zero points included."""
+    return lambda m, n, k: peers.read(int(n * k * bits / 8))
+
+
+def reading_experts(bits):
+    """Of those that have rows."""
+    return lambda m, n, k: reading(bits)(m, n * len(set(expert_ends(m)) - {0}), k)
+
+
+def aligned(m, n, k):
+    return peers.cublaslt_s8(*(-(-dim // 16) * 16 for dim in (m, n, k)))
+
+
+S8, FP8_PEER, LINEAR = "bare cuBLASLt s8 → s32", "bare cuBLASLt fp8", "bare bf16 `F.linear`"
+READ = "reading the weights"
+ACTIVE, FEW_ROWS = "reading the active experts", [(16, 4096, 4096)]
+ODD = [(4099, 4099, 4096), (17, 50257, 768)]
+W4_BITS, MX_BITS = 4 + (16 + 4) / 128, 4 + 8 / 32
+ROWS = [
+    Row("W8A8 + scales + bias + GELU", W8A8, S8, peers.cublaslt_s8, SHAPES),
+    Row("… u8 src with zero points", ASYMMETRIC, S8, peers.cublaslt_s8, SHAPES),
+    Row("… requantised to s8", REQUANTISED, S8, peers.cublaslt_s8, SHAPES),
+    Row("… to fp8 with MX scales", TO_MX, S8, peers.cublaslt_s8, [DECODE[1], CUBE]),
+    Row("… to fp8 with 1×128 scales", TO_BLOCKS, S8, peers.cublaslt_s8, [DECODE[1], CUBE]),
+    Row("W8A8 + scales + bias + GELU", W8A8, f"{S8}, dims rounded up to 16", aligned, ODD),
+    Row("fp8 row-wise + bias + GELU", FP8, FP8_PEER, peers.cublaslt_fp8, SHAPES),
+    Row(
+        "fp8, 1×128 and 128×128 scales",
+        FP8_BLOCKS,
+        "cuBLASLt's",
+        peers.cublaslt_fp8_blocks,
+        SHAPES[1:],
+    ),
+    Row("fp8, 1×128 and 128×128 scales", FP8_BLOCKS, READ, reading(8), DECODE),
+    Row("MXFP8 × MXFP8", Layer(FP8.types, MX), LINEAR, peers.linear, LARGE),
+    Row("W4A16, groups of 128, zero points", W4A16, READ, reading(W4_BITS), DECODE),
+    Row("W4A16, groups of 128, zero points", W4A16, LINEAR, peers.linear, SHAPES),
+    Row("MXFP4 weights", MXFP4, READ, reading(MX_BITS), DECODE),
+    Row("MXFP4 weights", MXFP4, LINEAR, peers.linear, SHAPES),
+    Row("W8A16", W8A16, READ, reading(8), DECODE),
+    Row("bf16 `silu(x @ w) * up`", SWIGLU, LINEAR, peers.linear, [DECODE[1], LARGE[2]]),
+    Row(
+        "bf16 + bias",
+        BF16_BIAS,
+        "`F.linear` with bias",
+        partial(peers.linear, with_bias=True),
+        SHAPES,
+    ),
+    Row("8 uneven experts, bf16", BF16_EXPERTS, LINEAR, peers.linear, [CUBE]),
+    Row("8 uneven experts, fp8", FP8_EXPERTS, FP8_PEER, peers.cublaslt_fp8, [CUBE]),
+    Row("8 uneven experts, W4A16", W4A16_EXPERTS, LINEAR, peers.linear, [CUBE]),
+    Row("8 uneven experts, bf16", BF16_EXPERTS, ACTIVE, reading_experts(16), FEW_ROWS),
+    Row("8 uneven experts, fp8", FP8_EXPERTS, ACTIVE, reading_experts(8), FEW_ROWS),
+    Row("8 uneven experts, W4A16", W4A16_EXPERTS, ACTIVE, reading_experts(W4_BITS), FEW_ROWS),
+]
