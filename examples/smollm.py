@@ -7,6 +7,8 @@ Needs PyTorch and transformers: pip install ".[examples]"
 
 import argparse
 import copy
+import itertools
+import statistics
 import sys
 import time
 
@@ -103,29 +105,27 @@ def simulated(module, scheme):
     return module
 
 
-def with_decoder(model, decoder):
-    """The model with other decoder layers. It shares the embedding, which is also the head."""
-    return copy.deepcopy(model, {id(model.model.layers): decoder, id(w := model.lm_head.weight): w})
-
-
 def perplexity(model, tokens):
     return model(tokens, labels=tokens).loss.exp().item()
 
 
 def answer(model, tokenizer, length):
     """The greedy answer, and the tokens a second once the prompt has been read."""
-    prompt = tokenizer.apply_chat_template(
-        [{"role": "user", "content": QUESTION}], add_generation_prompt=True, tokenize=False
+    times = []
+
+    def clock(_, scores):
+        scores.max().item()  # waits for a GPU
+        times.append(time.perf_counter())
+        return scores
+
+    chat = [{"role": "user", "content": QUESTION}]
+    text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    prompt = tokenizer(text, return_tensors="pt").to(model.device)
+    tokens = model.generate(
+        **prompt, min_new_tokens=length, max_new_tokens=length, logits_processor=[clock]
     )
-    tokens, cache = tokenizer(prompt, return_tensors="pt").input_ids.to(model.device), None
-    chosen, times = [], []
-    for _ in range(length):
-        start = time.perf_counter()
-        output = model(tokens, past_key_values=cache, use_cache=True)
-        tokens, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
-        chosen.append(tokens.item())
-        times.append(time.perf_counter() - start)
-    return tokenizer.decode(chosen), 1 / torch.tensor(times[1:]).median().item()
+    seconds = statistics.median(end - start for start, end in itertools.pairwise(times))
+    return tokenizer.decode(tokens[0, -length:]), 1 / seconds
 
 
 @torch.no_grad()
@@ -155,8 +155,10 @@ def main() -> int:
             variant = model
             measured = expected = perplexity(model, text)
         else:
-            expected = perplexity(with_decoder(model, simulated(layers, scheme)), text)
             variant = copy.deepcopy(model)
+            variant.model.layers = simulated(layers, scheme)
+            expected = perplexity(variant, text)
+            variant.model.layers = copy.deepcopy(layers)
             quantize_(
                 variant,
                 scheme,

@@ -134,7 +134,7 @@ class PyTorch(Framework):
 
     def strided(self, desc: od.MemoryDesc, engine: od.Engine) -> Any:
         device = "cpu" if engine.kind == "cpu" else f"cuda:{engine.index}"
-        dtype = _torch_dtype(desc.dtype)
+        dtype = torch_dtype(desc.dtype)
         return self.module.empty_strided(desc.dims, desc.strides, dtype=dtype, device=device)
 
     def shareable(self, array: Any, *, row_major: bool = False) -> Any:
@@ -169,7 +169,7 @@ def _engine(kind: str, index: int) -> od.Engine:
 
 
 @cache
-def _torch_dtype(dtype: od.DataType) -> Any:
+def torch_dtype(dtype: od.DataType) -> Any:
     return getattr(sys.modules["torch"], dtype.numpy.name)
 
 

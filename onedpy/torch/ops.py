@@ -8,6 +8,7 @@ from torch import Tensor
 
 import onedpy as od
 from onedpy.torch.packed import Packing
+from onedpy.torch.product import product
 
 
 @torch.library.custom_op("onedpy::linear", mutates_args=())
@@ -15,8 +16,8 @@ def linear(x: Tensor, packed: Tensor, bias: Tensor | None, up: Tensor | None, ke
     """x @ weightᵀ + bias, or silu of that times `up`. `key` says how the weight is packed."""
     packing = Packing.find(key, packed.device)
     _check(x, packed, bias, up, packing.format.in_features, packing.format.out_features)
-    bias, up = (None if tensor is None else _plain(tensor) for tensor in (bias, up))
-    return packing.multiply(_plain(x), packed, bias, up)
+    multiply = product(packing, x.dtype, None if bias is None else bias.dtype, up is not None)
+    return multiply(x, packed, bias, up)
 
 
 @linear.register_fake
@@ -50,10 +51,6 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 linear.register_autograd(_backward, setup_context=_keep_shapes)
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    return (tensor.detach() if tensor.requires_grad else tensor).contiguous()
 
 
 def _check(

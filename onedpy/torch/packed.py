@@ -1,4 +1,4 @@
-"""A layer's weights as its device's kernels want them, in one buffer, and the primitives."""
+"""A layer's weights as its device's kernels want them, in one buffer."""
 
 from __future__ import annotations
 
@@ -36,16 +36,15 @@ class Packing:
 
     def __init__(self, format: Format, names: tuple[str, ...], device: torch.device) -> None:
         self.format, self.names, self.device = format, names, device
-        self.is_static = "input_scale" in names
         self._recipe = recipe = format.recipe
         self._memories: Any = WeakIdKeyDictionary()
-        self._primitives: dict[tuple[object, ...], od.Primitive] = {}
         self._plain = dict(self._plain_descs())
         self._descs = self._plain
         if device.type != "meta":
             self.engine = PYTORCH.engine(torch.empty(0, device=device))
             weights = od.MemoryDesc(format.qweight_desc.dims, recipe.weights, "any")
-            pd = self._matmul_pd(weights, torch.bfloat16, None, is_gated=False)
+            self._descs = {"qweight": weights}
+            pd = self.matmul_pd(torch.bfloat16)
             self._descs = {name: pd.desc(ARGUMENTS[name]) for name in names}
         self._offsets, self.size = {}, 0
         for name, desc in self._descs.items():
@@ -91,42 +90,40 @@ class Packing:
                     self._copy(self._section(name, packed), self._plain_memory(name, plain))
         return tensors
 
-    def multiply(self, x: Tensor, packed: Tensor, bias: Tensor | None, up: Tensor | None) -> Tensor:
-        """The tensors are contiguous, on this device and in need of no gradient."""
-        k, n = self.format.in_features, self.format.out_features
-        result = x.new_empty((*x.shape[:-1], n))
-        rows = x.shape[:-1].numel()
-        with PYTORCH.current(self.engine):
-            stream = PYTORCH.stream(self.engine, keep_alive=False)
-            args: dict[str, Any] = {"src": x.view(rows, k), "dst": result.view(rows, n)}
-            args |= self._constants(packed)
-            if self._recipe.activations:
-                self._quantize_src(stream, args)
-            if bias is not None:
-                args["bias"] = bias
-            if up is not None:
-                args["post_op_1"] = up.view(rows, n)
-            self._matmul(x.dtype, None if bias is None else bias.dtype, up is not None).execute(
-                stream, args
-            )
-        return result
-
-    def _quantize_src(self, stream: od.Stream, args: dict[str, Any]) -> None:
-        x = args["src"]
-        args["src"] = x.new_empty(x.shape, dtype=self.format.tensors()["qweight"][1])
-        if not self.is_static:
-            groups = -(-x.shape[1] // self.format.group_size) if self.format.group_size else 1
-            args["src_scales"] = x.new_empty((len(x), groups), dtype=torch.float32)
-        outputs = {f"dst{name[3:]}": arg for name, arg in args.items() if name.startswith("src")}
-        self._quantizer(x.dtype).execute(stream, {"src": x} | outputs)
-
-    def _constants(self, packed: Tensor) -> dict[str, od.Memory]:
-        """Primitives recognise a Memory that they have seen, so a buffer keeps its own."""
+    def arguments(self, packed: Tensor) -> dict[str, od.Memory]:
+        """A primitive recognises a Memory that it has seen, so each buffer keeps its own."""
         address, memories = self._memories.get(packed) or (None, None)
         if address != packed.data_ptr():
             memories = {ARGUMENTS[name]: self._section(name, packed) for name in self.names}
             self._memories[packed] = packed.data_ptr(), memories
         return memories  # type: ignore[return-value]
+
+    def quantize_pd(self, dtype: torch.dtype) -> od.PrimitiveDesc:
+        """Of the activations."""
+        dims = od.RUNTIME, self.format.in_features
+        src, dst = od.MemoryDesc(dims, dtype), od.MemoryDesc(dims, self._recipe.activations)
+        return od.reorder_pd(self.engine, src, dst, od.Attr(*self._src_attr("dst")))
+
+    def matmul_pd(
+        self, dtype: torch.dtype, bias: torch.dtype | None = None, is_gated: bool = False
+    ) -> od.PrimitiveDesc:
+        weights = self._descs["qweight"]
+        (k, n), recipe = weights.dims, self._recipe
+        groups = (self.format.group_size, recipe.group_rows) if self.format.group_size else None
+        scales, zero_points = self._src_attr("src")
+        scales["weights"] = od.Scales(3 if groups else 2, groups=groups, dtype=recipe.scales)
+        if recipe.has_zero_points:
+            zero_points["weights"] = od.ZeroPoints(3, groups=groups, dtype=recipe.weights)
+        dst = od.MemoryDesc((od.RUNTIME, n), dtype)
+        gate: list[Any] = [od.Eltwise("swish"), od.Binary("mul", dst)] if is_gated else []
+        return od.matmul_pd(
+            self.engine,
+            od.MemoryDesc((od.RUNTIME, k), recipe.activations or dtype),
+            weights,
+            dst,
+            od.Attr(scales, zero_points, gate),
+            bias_md=None if bias is None else od.MemoryDesc((1, n), bias),
+        )
 
     def _section(self, name: str, packed: Tensor) -> od.Memory:
         if (packed.dtype, packed.shape) != (torch.uint8, (self.size,)):
@@ -157,45 +154,11 @@ class Packing:
         """The activations' scales and zero points, where they are "src" or "dst"."""
         if not self._recipe.activations:
             return {}, {}
-        if self.is_static:
+        if "input_scale" in self.names:
             zero_points = {tensor: od.ZeroPoints()} if "input_zero_point" in self.names else {}
             return {tensor: od.Scales()}, zero_points
         groups = (1, self.format.group_size) if self.format.group_size else None
         return {tensor: od.Scales(3 if groups else 1, groups=groups, dynamic=tensor == "dst")}, {}
-
-    def _quantizer(self, dtype: torch.dtype) -> od.Primitive:
-        if (dtype,) not in self._primitives:
-            dims = od.RUNTIME, self.format.in_features
-            src, dst = od.MemoryDesc(dims, dtype), od.MemoryDesc(dims, self._recipe.activations)
-            pd = od.reorder_pd(self.engine, src, dst, od.Attr(*self._src_attr("dst")))
-            self._primitives[dtype,] = pd.create()
-        return self._primitives[dtype,]
-
-    def _matmul(self, dtype: torch.dtype, bias: torch.dtype | None, is_gated: bool) -> od.Primitive:
-        key = dtype, bias, is_gated
-        if key not in self._primitives:
-            self._primitives[key] = self._matmul_pd(self._descs["qweight"], *key).create()
-        return self._primitives[key]
-
-    def _matmul_pd(
-        self, weights: od.MemoryDesc, dtype: torch.dtype, bias: torch.dtype | None, is_gated: bool
-    ) -> od.PrimitiveDesc:
-        (k, n), recipe = weights.dims, self._recipe
-        groups = (self.format.group_size, recipe.group_rows) if self.format.group_size else None
-        scales, zero_points = self._src_attr("src")
-        scales["weights"] = od.Scales(3 if groups else 2, groups=groups, dtype=recipe.scales)
-        if recipe.has_zero_points:
-            zero_points["weights"] = od.ZeroPoints(3, groups=groups, dtype=recipe.weights)
-        dst = od.MemoryDesc((od.RUNTIME, n), dtype)
-        gate: list[Any] = [od.Eltwise("swish"), od.Binary("mul", dst)] if is_gated else []
-        return od.matmul_pd(
-            self.engine,
-            od.MemoryDesc((od.RUNTIME, k), recipe.activations or dtype),
-            weights,
-            dst,
-            od.Attr(scales, zero_points, gate),
-            bias_md=None if bias is None else od.MemoryDesc((1, n), bias),
-        )
 
 
 _packing = cache(Packing)
