@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -53,7 +53,7 @@ class DataType(StrEnum):
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         """The matching NumPy type. It gives a 4-bit value a whole byte."""
-        dtype: np.dtype[Any] = np.dtype(_NUMPY[self])
+        dtype: np.dtype[Any] = np.dtype(getattr(self._library, _NUMPY_NAMES[self]))
         return dtype
 
     @cached_property
@@ -62,7 +62,7 @@ class DataType(StrEnum):
 
     @cached_property
     def bits(self) -> int:
-        return int(self._info.bits)
+        return 8 if self is DataType.e8m0 else int(self.partition("_")[0].lstrip("bfsu"))
 
     @cached_property
     def max(self) -> float:
@@ -90,27 +90,32 @@ class DataType(StrEnum):
 
     @property
     def _info(self) -> Any:
-        return (ml_dtypes.iinfo if self.is_integer else ml_dtypes.finfo)(self.numpy)
+        return (self._library.iinfo if self.is_integer else self._library.finfo)(self.numpy)
+
+    @property
+    def _library(self) -> Any:
+        # ml_dtypes can take several times as long to import as the rest, so it waits for a need.
+        return np if hasattr(np, _NUMPY_NAMES[self]) else importlib.import_module("ml_dtypes")
 
 
-_NUMPY: dict[str, Any] = {
-    "f64": np.float64,
-    "f32": np.float32,
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "f8_e4m3": ml_dtypes.float8_e4m3fn,
-    "f8_e5m2": ml_dtypes.float8_e5m2,
-    "f8_e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
-    "f8_e5m2fnuz": ml_dtypes.float8_e5m2fnuz,
-    "f4_e2m1": ml_dtypes.float4_e2m1fn,
-    "e8m0": ml_dtypes.float8_e8m0fnu,
-    "s32": np.int32,
-    "s8": np.int8,
-    "u8": np.uint8,
-    "s4": ml_dtypes.int4,
-    "u4": ml_dtypes.uint4,
+_NUMPY_NAMES = {
+    "f64": "float64",
+    "f32": "float32",
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "f8_e4m3": "float8_e4m3fn",
+    "f8_e5m2": "float8_e5m2",
+    "f8_e4m3fnuz": "float8_e4m3fnuz",
+    "f8_e5m2fnuz": "float8_e5m2fnuz",
+    "f4_e2m1": "float4_e2m1fn",
+    "e8m0": "float8_e8m0fnu",
+    "s32": "int32",
+    "s8": "int8",
+    "u8": "uint8",
+    "s4": "int4",
+    "u4": "uint4",
 }
-_BY_NUMPY_NAME = {dtype.numpy.name: dtype for dtype in DataType}
+_BY_NUMPY_NAME = {name: DataType(dtype) for dtype, name in _NUMPY_NAMES.items()}
 
 
 def convert(values: Array, dtype: DataType) -> Array:
