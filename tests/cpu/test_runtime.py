@@ -28,13 +28,13 @@ def square(n):
 """
 
 
-def test_a_tiny_problem_never_loads_the_compiler():
+def test_a_tiny_problem_loads_nothing_slow():
     run_python(
         SQUARE
         + """
-assert not any(name.startswith("llvmlite") for name in sys.modules)
+assert not {"llvmlite", "ml_dtypes"} & set(sys.modules)
 square(32)
-assert "llvmlite.binding" not in sys.modules
+assert not {"llvmlite.binding", "ml_dtypes"} & set(sys.modules)
 """
     )
 
