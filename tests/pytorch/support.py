@@ -1,5 +1,6 @@
 """Small models, and a comparison that knows their types."""
 
+import runpy
 from pathlib import Path
 
 import pytest
@@ -7,10 +8,15 @@ import torch
 from torch import nn
 
 from onedpy.torch import QuantizedLinear
+from tests.support.harness import ROOT
 
+SMOLLM = ROOT / "examples" / "smollm.py"
 FIXTURES = Path(__file__).parent / "fixtures"
 K, N = 256, 128
 """Most tests share one shape, and so its kernels."""
+
+example = runpy.run_path(str(SMOLLM))
+simulated = example["simulated"]
 
 
 class MLP(nn.Module):

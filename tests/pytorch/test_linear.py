@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import onedpy as od
-from examples.smollm import simulated
 from onedpy.torch import SCHEMES, QuantizedLinear, quantize_
-from tests.pytorch.support import MLP, K, N, assert_near, float_type, layer_of, tokens
+from tests.pytorch.support import MLP, K, N, assert_near, float_type, layer_of, simulated, tokens
 
 pytestmark = pytest.mark.engines("cpu", "cuda")
 

@@ -4,9 +4,11 @@ import re
 
 import pytest
 
-from examples.smollm import MODEL
 from onedpy.torch import SCHEMES
+from tests.pytorch.support import SMOLLM, example
 from tests.support.harness import run_python
+
+MODEL = example["MODEL"]
 
 
 @pytest.mark.slow
@@ -17,8 +19,14 @@ def test_smollm(engine):
         hub.hf_hub_download(MODEL, "config.json")
     except OSError as error:
         pytest.skip(f"{MODEL} cannot be fetched: {error}")
-    code = "import sys, examples.smollm as m; sys.argv[1:] = ['--tokens=8']; sys.exit(m.main())"
-    rows = re.findall(r"^(\w+) +([\d. ]+)\n +(.*)", run_python(code).stdout, re.MULTILINE)
+    code = f"""
+        import runpy, sys
+        sys.argv[1:] = ["--tokens=8"]
+        runpy.run_path({str(SMOLLM)!r}, run_name="__main__")
+        """
+    # Idle OpenMP threads spin, which starves the run when other tests hold the cores.
+    output = run_python(code, env={"OMP_WAIT_POLICY": "PASSIVE"}, timeout=600).stdout
+    rows = re.findall(r"^(\w+) +([\d. ]+)\n +(.*)", output, re.MULTILINE)
     assert [name for name, *_ in rows] == ["f32", *SCHEMES]
     float_perplexity, _, float_megabytes, _ = map(float, rows[0][1].split())
     for name, figures, answer in rows[1:]:

@@ -5,9 +5,8 @@ import torch
 from torch import nn
 
 import onedpy as od
-from examples.smollm import simulated
 from onedpy.torch import GatedMLP, QuantizedLinear, quantize_
-from tests.pytorch.support import MLP, K, N, assert_near, assert_same_state
+from tests.pytorch.support import MLP, K, N, assert_near, assert_same_state, simulated
 
 
 def kinds(model):
