@@ -76,15 +76,15 @@ def with_onedpy(stack, scheme):
 def with_torchao(stack, scheme):
     from torchao import quantization as ao
 
-    configs = {
+    config = {
         "w8a8": ao.Int8DynamicActivationInt8WeightConfig,
-        "fp8_rowwise": lambda: ao.Float8DynamicActivationFloat8WeightConfig(
-            granularity=ao.PerRow()
+        "fp8_rowwise": partial(
+            ao.Float8DynamicActivationFloat8WeightConfig, granularity=ao.PerRow()
         ),
-        "w4a16": lambda: ao.Int4WeightOnlyConfig(128, int4_packing_format="tile_packed_to_4d"),
-    }
+        "w4a16": partial(ao.Int4WeightOnlyConfig, 128, int4_packing_format="tile_packed_to_4d"),
+    }[scheme]
     stack = copy.deepcopy(stack)
-    ao.quantize_(stack, configs[scheme]())
+    ao.quantize_(stack, config(set_inductor_config=False))  # which would turn on slow autotuning
     return stack
 
 
@@ -150,6 +150,8 @@ def main():
 
     torch.manual_seed(0)
     stack = nn.ModuleList(Layer() for _ in range(LAYERS)).requires_grad_(False)
+    for weight in stack.parameters():
+        weight.normal_(std=0.02)
     torch.cuda.synchronize()
     torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
