@@ -15,6 +15,8 @@ from onedpy.memory.host import array_at
 
 HOST = (1, 0)
 """DLPack's name for the CPU."""
+ONEAPI = 14
+"""DLPack's type of SYCL devices."""
 NO_SYNCHRONISATION = -1
 
 _PINNED_HOSTS = (3, 11)
@@ -197,8 +199,11 @@ def _device(kind: int, index: int) -> tuple[int, int]:
 
 def _request(array: Any, on_host: bool) -> Any:
     options: dict[str, Any] = {}
-    if _device(*array.__dlpack_device__()) != HOST:
-        options = {"dl_device": HOST, "copy": True} if on_host else {"stream": NO_SYNCHRONISATION}
+    device = _device(*array.__dlpack_device__())
+    if device != HOST and on_host:
+        options = {"dl_device": HOST, "copy": True}
+    elif device != HOST and device[0] != ONEAPI:  # where a stream is a queue, never a number
+        options = {"stream": NO_SYNCHRONISATION}
     try:
         return array.__dlpack__(max_version=(1, 0), **options)
     except TypeError:  # the protocol's way of meeting a producer older than version 1
