@@ -99,7 +99,8 @@ def test_dlpack_with_an_address_outside_the_context_is_refused(engine, stream, a
         def __dlpack_device__(self):
             return engine.device.dlpack_device
 
-        def __dlpack__(self, **options):
+        def __dlpack__(self, stream=None, **options):
+            assert stream is None, "dpctl takes a queue or nothing"
             return dlpack.export(DESC, address, self.__dlpack_device__(), True, self, None)
 
     src, dst = array(), array()
@@ -111,12 +112,13 @@ def test_dlpack_with_an_address_outside_the_context_is_refused(engine, stream, a
         negate(stream, Producer(), dst)
 
 
-def test_strided_memory_exports_its_elements(dpctl, engine):
+def test_strided_memory_exports_its_elements(dpctl, device, engine):
     whole = od.Memory(od.MemoryDesc(VALUES.shape, "f32", "ba"), engine).write(VALUES)
     part = od.Memory(whole.desc.submemory((2, 3), (1, 4)), engine, whole)
     interface = part.__sycl_usm_array_interface__
     layout = [interface[key] for key in ("data", "shape", "strides", "offset", "typestr")]
     assert layout == [(whole.buffer.address, False), (2, 3), (1, 6), 25, "<f4"]
+    assert interface["syclobj"] == dpctl.get_device_cached_queue(device)
     assert dpctl.memory.as_usm_memory(part).copy_to_host().view(np.float32)[0] == VALUES[1, 4]
 
 
@@ -137,12 +139,14 @@ def test_other_engines_have_no_such_interface(engine, cpu):
     assert not hasattr(od.Memory(DESC, cpu), "__sycl_usm_array_interface__")
 
 
-def test_dpctl_tensors_in_both_directions(engine, stream):
-    """Only the old dpctl of the dpex extra has them."""
-    dpt = pytest.importorskip("dpctl.tensor")
-    src, dst = dpt.asarray(VALUES.T.copy()).mT, od.Memory(DESC, engine)
+def test_dpnp_arrays_in_both_directions(engine, stream):
+    dpnp = pytest.importorskip("dpnp", reason="`make dpex` runs this")
+    src, dst = dpnp.asarray(VALUES.T.copy()).T, od.Memory(DESC, engine)
+    src.sycl_queue.wait()
     memory = od.Memory.from_array(src, engine)
     od.reorder_pd(engine, memory.desc, DESC).create().execute(stream, {"src": src, "dst": dst})
-    for view in (dpt.asarray(dst), dpt.from_dlpack(dst)):
-        view += 1
-    assert np.array_equal(dst.numpy(), VALUES + 2)
+    assert np.array_equal(dpnp.asnumpy(dpnp.asarray(dst)), VALUES)
+    view = dpnp.from_dlpack(dst)
+    view += 1
+    view.sycl_queue.wait()
+    assert np.array_equal(dst.numpy(), VALUES + 1)

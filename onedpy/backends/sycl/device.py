@@ -21,7 +21,6 @@ from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import Array
 from onedpy.runtime.device import Launch, Queue
 
-DLPACK_ONEAPI = 14
 ALIGNMENT = 256
 FILL = "kernel void fill(global uint* place, long word) { *place = word; }"
 """dpctl has no fill that does not block."""
@@ -39,7 +38,7 @@ class SyclDevice(KernelDevice):
         self.name = self.native.name.strip()
         self.lanes = self.native.native_vector_width_float
         """Of a CPU's vector of floats."""
-        self.dlpack_device = DLPACK_ONEAPI, index
+        self.dlpack_device = dlpack.ONEAPI, index
         try:
             self._transfers = dpctl.SyclQueue(self.native)
         except dpctl.SyclQueueCreationError as error:
@@ -80,7 +79,8 @@ class SyclDevice(KernelDevice):
 
     def usm_interface(self, desc: MemoryDesc, buffer: Buffer) -> dict[str, Any]:
         self.synchronize()  # the interface has no way to name a queue to wait for
-        return usm.export(self._transfers, desc, buffer)
+        # dpnp combines only arrays that name the same queue, and by default they name this one.
+        return usm.export(dpctl.get_device_cached_queue(self.native), desc, buffer)
 
     def queue(self, native: Any = None) -> Queue:
         if native is None:

@@ -18,7 +18,7 @@ from onedpy.memory.buffer import Buffer
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 
-ELSEWHERE = (14, -1)
+ELSEWHERE = (dlpack.ONEAPI, -1)
 """A DLPack device, for arrays of another SYCL device or context."""
 
 _NUMPY_TYPES = (DataType.f64, DataType.f32, DataType.f16, DataType.s32, DataType.s8, DataType.u8)
