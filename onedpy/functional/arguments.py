@@ -57,9 +57,8 @@ class Arguments:
         # The leader's pool reuses memory in its stream's order. Nothing else knows of that stream.
         stream = self._framework.stream(self.engine, keep_alive=self._has_strangers)
         primitive.execute(stream, self.values)
-        out: Any = self._given.get("dst")
-        if framework_of(out) and out is not self.values["dst"]:
-            out[...] = self.values["dst"]
+        if framework := framework_of(out := self._given.get("dst")):
+            framework.update(out, self.values["dst"])
         return [self._given.get(name, self.values[name]) for name in outputs]
 
     def _adopt(self, name: str, value: Any) -> tuple[Any, od.MemoryDesc]:
@@ -81,6 +80,10 @@ class Arguments:
         if framework and (desc := framework.desc(value)).dtype.bits >= 8:
             return value, desc
         if not isinstance(value, od.Memory):
+            if name == "dst":
+                raise od.InvalidArgument(
+                    "it must be a Memory, or a NumPy, PyTorch or CuPy array of 8 bits or more"
+                )
             value = od.Memory.from_array(value, self.engine)
         return value, value.desc
 

@@ -46,6 +46,11 @@ class Framework(ABC):
     def desc(self, array: Any) -> od.MemoryDesc:
         """Of a shareable array."""
 
+    def update(self, array: Any, shared: Any) -> None:
+        """Bring an array up to date, once a primitive has written its shareable form."""
+        if shared is not array:
+            array[...] = shared
+
     def stream(self, engine: od.Engine, *, keep_alive: bool) -> od.Stream:
         return _stream(engine, self.native_stream(engine), keep_alive, threading.get_ident())
 
@@ -150,6 +155,10 @@ class PyTorch(Framework):
 
     def desc(self, array: Any) -> od.MemoryDesc:
         return _desc(array.shape, array.stride(), array.dtype)
+
+    def update(self, array: Any, shared: Any) -> None:
+        super().update(array, shared)
+        self.module.autograd.graph.increment_version(array)  # autograd may have saved it
 
 
 NUMPY, CUPY, PYTORCH = NumPy(), CuPy(), PyTorch()

@@ -80,6 +80,9 @@ def from_compressed_tensors(
     """
     expect("weight", weight, (None, None), torch.int8, torch.float8_e4m3fn)
     n, k = weight.shape
+    for value in (weight_zero_point, input_scale, input_zero_point):
+        if not isinstance(value, Tensor | None):
+            raise od.InvalidArgument(f"scales and zero points must be tensors, not {value!r}")
     if isinstance(weight_scale, Tensor) and weight_scale.numel() == 1:
         weight_scale = weight_scale.reshape(1, 1).expand(n, 1)
     expect("weight_scale", weight_scale, (n, 1), *FLOATS)

@@ -232,6 +232,7 @@ def test_other_bad_calls(cpu):
         (lambda: od.matmul(x, x, out=x), "overlaps"),
         (lambda: od.reorder(x, out=np.broadcast_to(x[0], x.shape)), "overlap|read-only"),
         (lambda: od.reorder(x, out=np.broadcast_to(x.copy(), x.shape)[::-1]), "read-only"),
+        (lambda: od.reorder(x, out=x.astype(ml_dtypes.int4)), "must be a Memory"),
         (lambda: od.reorder(x, "ba", out=x.copy()), "not both"),
         (lambda: od.reorder(x, scales={"weights": 2.0}), "a reorder has none"),
         (lambda: od.reorder(od.Memory.from_array(x, cpu)), "src is Memory"),
@@ -251,6 +252,11 @@ def test_gradients_are_not_silently_dropped():
         od.matmul(weight, weight)
     with torch.no_grad():
         assert od.matmul(weight, np.ones((2, 2), "f4")).tolist() == [[2, 2], [2, 2]]
+    saved = torch.ones(2, 2)
+    loss = (weight * saved).sum()
+    od.reorder(np.zeros((2, 2), "f4"), out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 @pytest.mark.slow

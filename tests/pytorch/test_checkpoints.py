@@ -61,6 +61,7 @@ def test_block_fp8_with_partial_blocks_and_power_of_two_scales():
         ("compressed_tensors-dynamic", "weight_zero_point", lambda _: torch.ones(1), "symmetric"),
         ("compressed_tensors-static", "input_scale", lambda _: None, "needs an input_scale"),
         ("compressed_tensors-static", "input_scale", lambda t: 0 * t, "positive"),
+        ("compressed_tensors-static", "input_scale", float, "must be tensors"),
         ("block_fp8", "weight_scale_inv", lambda t: t.T, "weight_scale_inv is"),
         ("gpt_oss", "blocks", lambda t: t[None], "of one expert"),
         ("gpt_oss", "scales", lambda t: t.float(), "expected torch.uint8"),

@@ -33,6 +33,17 @@ def check_scheme(scheme):
     assert_near(mlp(x), GatedMLP(gate, up, down)(x), rounding)
 
 
+def check_compiled():
+    up, down, x = layer_of("w4a16", n=K), layer_of("w4a16", n=K), torch.randn(3, K)
+    layers = (
+        ColumnParallelLinear(up, gather=True),
+        ColumnParallelLinear(up),
+        RowParallelLinear(down),
+    )
+    compiled = torch.compile(torch.nn.Sequential(*layers), fullgraph=True, backend="aot_eager")
+    assert_near(compiled(x), down(up(up(x))))
+
+
 def check_refusals():
     layer = layer_of("w4a16", n=K)
     for split, width in (
@@ -77,5 +88,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     for name in SCHEMES:
         check_scheme(name)
+    check_compiled()
     check_refusals()
     dist.destroy_process_group()
