@@ -27,7 +27,7 @@ class Result(NamedTuple):
     def cell(self):
         mark = "†" if "cublaslt" in self.impl else ""
         ours, peer = (f"{us:.{int(us < 100)}f}" for us in (self.ours_us, self.peer_us))
-        return f"**{self.ratio:.2f}**{mark} {ours}/{peer}"
+        return f"**{self.ratio:.{2 if self.ratio >= 0.1 else 3}f}**{mark} {ours}/{peer}"
 
 
 def _split(run):
@@ -72,7 +72,7 @@ def chart(run, path):
             label = f"{name} / {peer}".replace("`", "")
             axes.plot(places, [result.ratio for result in cells.values()], "o-", label=label)
         axes.axhline(1, color="black", linewidth=0.8)
-        axes.set_xticks(range(len(run["shapes"])), run["shapes"])
+        axes.set_xticks(range(len(run["shapes"])), run["shapes"], fontsize=8)
         axes.set(xlabel="M×N×K", ylabel="onedpy's time over the peer's (lower is faster)")
         axes.set_ylim(bottom=0)
         figure.legend(loc="outside lower center", ncols=2, frameon=False)

@@ -4,7 +4,7 @@ import onedpy as od
 from onedpy.backends.codegen.matmul import GenericMatmul
 from onedpy.backends.codegen.reorder import GenericReorder
 from onedpy.backends.nvidia.device import CudaDevice
-from onedpy.backends.nvidia.hopper import MATMULS
+from onedpy.backends.nvidia.hopper import AFTER_CUBLASLT, MATMULS
 from onedpy.primitives.primitive import Primitive
 from onedpy.primitives.program import Program
 from tests.support import Binary, Eltwise, GroupedMatmul, Matmul, Param, PRelu, Select, Sum
@@ -114,6 +114,7 @@ LAYERS = {
         options={"batch_invariant": True},
     ),
     "f16": Matmul("f16:f16:f32", "ab:ba:ab", options={"batch_invariant": True}),
+    "bf16_second_choice": Matmul("bf16:bf16:bf16", bias=Param(-1, "bf16")),
     "w4a16_plain": W4A16.but(layouts="ab:Ab8a:ab"),
     "s4_bf16": Matmul("bf16:s4:f32", "ab:any:ab", scales={"weights": along_k(32, "f32")}),
     "u4_wide_zeros": W4A16.but(types="bf16:u4:f32", zero_points={"weights": Param(-1)}),
@@ -121,6 +122,7 @@ LAYERS = {
     "f4_f16": Matmul("f16:f4_e2m1:f32", "ab:any:ab", scales={"weights": along_k(16, "f8_e4m3")}),
     "w8a16": Matmul("bf16:s8:bf16", "ab:any:ab", scales={"weights": Param(-1)}),
     "u8_groups": W4A16.but(types="f16:u8:f32", zero_points={"weights": along_k(64, "u8")}),
+    "fp8_weights_e5m2": Matmul("bf16:f8_e5m2:f32", "ab:any:ab"),
     "fp8_weights": Matmul("f16:f8_e4m3:f32", "ab:any:ab"),
 }
 
@@ -134,7 +136,7 @@ class Planner(CudaDevice):
         pass
 
     def implementations(self, kind):
-        return [*MATMULS, GenericMatmul] if kind == "matmul" else [GenericReorder]
+        return [*MATMULS, *AFTER_CUBLASLT, GenericMatmul] if kind == "matmul" else [GenericReorder]
 
 
 PLANNER = object.__new__(od.Engine)

@@ -71,9 +71,19 @@ def test_narrow_stores(engine, n):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
-    "name", ["w8a8", "zero_points", "requantised", "swiglu", "odd_operands", "dynamic_128"]
+    "name",
+    [
+        "w8a8",
+        "zero_points",
+        "requantised",
+        "swiglu",
+        "odd_operands",
+        "dynamic_128",
+        "mxfp4",
+        "mxfp8",
+    ],
 )
-def test_an_epilogue_that_ends_before_the_next_tile_does(engine, few_blocks, name):
+def test_long_tiles_one_after_another(engine, few_blocks, name):
     check(engine, (LOOPS | LAYERS)[name], "700x1808:1808x264", impl="sm90")
 
 

@@ -18,8 +18,9 @@ class CudaEngine(CudaDevice):
     def implementations(self, kind: str) -> Sequence[type[Any]]:
         if kind == "reorder":
             return (GenericReorder, *cublaslt.REORDERS)
-        own = hopper.MATMULS if self.capability == HOPPER else ()
-        return (*own, *cublaslt.MATMULS, GenericMatmul)
+        if self.capability != HOPPER:
+            return (*cublaslt.MATMULS, GenericMatmul)
+        return (*hopper.MATMULS, *cublaslt.MATMULS, *hopper.AFTER_CUBLASLT, GenericMatmul)
 
     def versions(self) -> dict[str, str]:
         packages = {name: metadata.version(name) for name in ("cuda-bindings", "nvmath-python")}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 from onedpy.backends.codegen.printer import Expr
 from onedpy.memory.desc import MemoryDesc
@@ -13,7 +13,18 @@ from onedpy.primitives.operand import Operand
 from onedpy.primitives.plan import Addresses
 from onedpy.primitives.problem import Matmul
 
-HEADER = ("m", "n", "k", "steps", "batches", "box_rows")
+
+class Header(NamedTuple):
+    """The 32-bit fields that every `Args` starts with."""
+
+    m: int
+    n: int
+    k: int
+    steps: int
+    """Stages of the ring that cover K."""
+    batches: int
+    box_rows: int
+    """Of src, in one TMA load."""
 
 
 def linear_stride(desc: MemoryDesc, axis: int) -> int | None:
@@ -85,10 +96,11 @@ class Arguments:
 
     def declaration(self) -> str:
         pointers, numbers = len(self._pointers), max(len(self._numbers), 1)
-        members = f"int {', '.join(HEADER)}; u8* pointers[{pointers}]; u64 numbers[{numbers}];"
+        header = ", ".join(Header._fields)
+        members = f"int {header}; u8* pointers[{pointers}]; u64 numbers[{numbers}];"
         return f"struct Args {{ {members} }};"
 
-    def pack(self, addresses: Addresses, **header: int) -> bytes:
+    def pack(self, addresses: Addresses, header: Header) -> bytes:
         words = [addresses[name] for name in self._pointers]
         words += self._numbers.values() or [0]
-        return struct.pack(f"{len(HEADER)}i{len(words)}Q", *map(header.get, HEADER), *words)
+        return struct.pack(f"{len(header)}i{len(words)}Q", *header, *words)

@@ -32,11 +32,10 @@ SOFTNESS = 3
 
 
 def cycles(tiling: Tiling, shape: Shape, sms: int) -> float:
-    method, tiles, matrices = tiling.method, tiling.tiles(shape), shape.batches
-    if shape.is_grouped:  # `tiles` is the worst case, which leaves each expert's last tile empty
-        matrices = min(shape.batches, shape.m)
-        tiles = (tiles + tiling.tiles(Shape(shape.m, shape.n, shape.k))) // 2
-    blocks = tiles * tiling.share * tiling.split
+    """For experts, that of the worst routing: only the device knows the real one."""
+    method = tiling.method
+    matrices = min(shape.batches, shape.m) if shape.is_grouped else shape.batches
+    blocks = tiling.tiles(shape) * tiling.share * tiling.split
     turns = ceil_div(blocks, sms if tiling.split <= 2 else int(sms * CLUSTER_FILL))
     steps = ceil_div(ceil_div(shape.k, tiling.stage_k), tiling.split)
     rows = min(tiling.rows, shape.m)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -13,8 +13,9 @@ from cuda.bindings import driver as cu
 from onedpy.backends.nvidia import nvrtc
 from onedpy.backends.nvidia.device import CudaDevice
 from onedpy.backends.nvidia.driver import check
+from onedpy.backends.nvidia.hopper.arguments import Header
 from onedpy.backends.nvidia.hopper.source import ARCH, Source
-from onedpy.backends.nvidia.hopper.tensor_map import MAP_BYTES
+from onedpy.backends.nvidia.hopper.tensor_map import MAP_BYTES, TensorMaps
 from onedpy.backends.nvidia.hopper.tiling import Shape, Tiling
 from onedpy.memory.layout import ceil_div
 from onedpy.primitives.plan import Addresses, Step
@@ -36,6 +37,8 @@ class Multiply(Step):
     tiling: Tiling
     others: tuple[Tiling, ...] = ()
     """The tilings for other values of a runtime M, compiled now so that no call waits for one."""
+    _configs: dict[int, Any] = field(default_factory=dict, compare=False)
+    """By stream, which each one names."""
 
     def prepare(self) -> None:
         tilings = dict.fromkeys((self.tiling, *self.others))
@@ -56,8 +59,10 @@ class Multiply(Step):
         return _functions[self.device, self.source.text(self.tiling)]
 
     def bind(self, addresses: Addresses) -> Launch:
-        function, parameters = self.function, _Parameters(self._pack(addresses))
-        configs: dict[int, Any] = {}  # each names its stream, so threads cannot share one
+        weights, src = self._maps
+        arguments = self.source.arguments.pack(addresses, self._header)
+        parameters = _Parameters(weights.at(addresses) + src.at(addresses) + arguments)
+        function, configs = self.function, self._configs
 
         def launch(stream: Any) -> None:
             config = configs.get(int(stream))
@@ -67,19 +72,25 @@ class Multiply(Step):
 
         return launch
 
-    def _pack(self, addresses: Addresses) -> bytes:
-        source, shape, tiling = self.source, self.shape, self.tiling
-        # A box need not be taller than src: the rows left as they were only reach unused sums.
-        box_rows = tiling.rows // tiling.share if tiling.share > 1 else min(tiling.rows, shape.m)
-        box_columns = tiling.warpgroups if source.weights.is_packed else tiling.columns
-        with self.device.current():
-            weights = source.weights.encode(
-                addresses[source.problem.weights.data.name], box_columns
-            )
-            src = source.src.encode(addresses[source.problem.src.data.name], box_rows)
-        steps = ceil_div(shape.k, tiling.stage_k)
-        header = shape._asdict() | {"steps": steps, "box_rows": box_rows}
-        return weights + src + source.arguments.pack(addresses, **header)
+    @property
+    def _box_rows(self) -> int:
+        """A box need not be taller than src: the rows left as they were only reach unused sums."""
+        rows, share = self.tiling.rows, self.tiling.share
+        return rows // share if share > 1 else min(rows, self.shape.m)
+
+    @cached_property
+    def _maps(self) -> tuple[TensorMaps, TensorMaps]:
+        source, problem = self.source, self.source.problem
+        columns = self.tiling.warpgroups if source.weights.is_packed else self.tiling.columns
+        return (
+            TensorMaps(self.device, problem.weights.data.name, source.weights, columns),
+            TensorMaps(self.device, problem.src.data.name, source.src, self._box_rows),
+        )
+
+    @cached_property
+    def _header(self) -> Header:
+        m, n, k, batches, _ = self.shape
+        return Header(m, n, k, ceil_div(k, self.tiling.stage_k), batches, self._box_rows)
 
     def _config(self, stream: Any) -> Any:
         overlap = cu.CUlaunchAttribute()

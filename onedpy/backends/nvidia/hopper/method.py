@@ -57,6 +57,8 @@ class Method:
         """Raises Decline for types and quantisation that the matrix units cannot take."""
         src, weights = problem.src, problem.weights
         group = _k_group(problem)
+        scales = (tensor.scales for tensor in problem.inputs)
+        require(all(s.dtype.bits <= 32 for s in scales if s), "scales along K are f64")
         if src.dtype.is_integer and weights.dtype.is_integer:
             return cls._of_integers(problem, group)
         require(not src.dtype.is_integer, "src is an integer and weights are not")

@@ -11,9 +11,10 @@ from typing import Self
 
 from onedpy.backends.nvidia.device import CudaDevice
 from onedpy.backends.nvidia.hopper.cost import cycles
+from onedpy.backends.nvidia.hopper.deferral import suits_cublaslt
 from onedpy.backends.nvidia.hopper.epilogue import computes_scales
 from onedpy.backends.nvidia.hopper.launch import Multiply
-from onedpy.backends.nvidia.hopper.method import FP8, HALVES, SLAB, Loop, Method
+from onedpy.backends.nvidia.hopper.method import SLAB, Loop, Method
 from onedpy.backends.nvidia.hopper.source import Source
 from onedpy.backends.nvidia.hopper.tensor_map import is_addressable
 from onedpy.backends.nvidia.hopper.tiling import Shape, Tiling, candidates
@@ -21,7 +22,6 @@ from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import RUNTIME
 from onedpy.memory.scratchpad import Scratchpad
-from onedpy.primitives.epilogue import Activate, Combine
 from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.plan import Plan, Step, dispatch, require
 from onedpy.primitives.problem import Arithmetic, Matmul, Reorder
@@ -32,8 +32,6 @@ MAX_TILES = 2**30
 MENU_ROWS = (16, 32, 64, 128, 256, 512, 4096)
 """A primitive with runtime M keeps the best tiling for each of these, and picks among them."""
 TUNED_VARIANTS = 6
-CUBLASLT_BLOCK_ROWS = 512
-"""From here on, its lead with block scales outweighs the launch that rearranges them for it."""
 
 
 class HopperMatmul(Plan[CudaDevice, Matmul]):
@@ -59,7 +57,7 @@ class HopperMatmul(Plan[CudaDevice, Matmul]):
 
     def schedule(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
         method, shape = self._method(problem), _shape(problem)
-        require(not self._suits_cublaslt(problem), "cuBLASLt is at least as fast at this problem")
+        self._check_turn(problem)
         require(max(shape.m, shape.n, shape.k) <= MAX_DIM, f"M, N or K is over {MAX_DIM}")
         tiling, menu = self._choose(method, shape)
         require(tiling.tiles(shape) * tiling.split <= MAX_TILES, "there are too many tiles")
@@ -88,21 +86,9 @@ class HopperMatmul(Plan[CudaDevice, Matmul]):
         scales = problem.dst.scales if self._computes_scales else None
         return replace(Method.of(problem), joins_slabs=bool(scales and scales.group(-1) > SLAB))
 
-    def _suits_cublaslt(self, problem: Matmul) -> bool:
-        src, weights = problem.inputs
-        if problem.offsets or problem.attr.batch_invariant:
-            return False
-        if weights.dtype in HALVES and src.is_bare and weights.is_bare:
-            needs_copy = not (is_addressable(src.desc) and is_addressable(weights.desc.mT))
-            return needs_copy or _is_cublaslt_epilogue(problem)
-        # Here a thread holds many rows, so their scales cost more loads than they do in cuBLASLt.
-        is_large = self.problem.m >= CUBLASLT_BLOCK_ROWS
-        return (
-            is_large
-            and _has_cublaslt_block_scales(problem)
-            and not problem.epilogue
-            and _is_cublaslt_epilogue(problem)
-        )
+    def _check_turn(self, problem: Matmul) -> None:
+        is_theirs = suits_cublaslt(problem, self.problem.m)
+        require(not is_theirs, "cuBLASLt is at least as fast at this problem")
 
     def _choose(self, method: Method, shape: Shape) -> tuple[Tiling, tuple[Tiling, ...]]:
         """The tiling for this shape, and those to keep ready for other values of M."""
@@ -157,12 +143,8 @@ class HopperMatmul(Plan[CudaDevice, Matmul]):
         """The kernel writes rows of whole bytes. Any other dst is reordered from such rows."""
         dst, desc = problem.dst, problem.dst.desc
         has_rows = desc.strides is not None and (desc.strides[-1] == 1 or problem.n == 1)
-        if (
-            has_rows
-            and desc.padded_dims == desc.dims
-            and dst.dtype.bits >= 8
-            and not problem.dynamic
-        ):
+        is_bytes = dst.dtype.bits >= 8 and desc.padded_dims == desc.dims
+        if has_rows and is_bytes and not problem.dynamic:
             return dst, []
         if problem.dynamic:
             dtype = DataType.f64 if problem.arithmetic is Arithmetic.DOUBLE else DataType.f32
@@ -180,6 +162,15 @@ class HopperMatmul(Plan[CudaDevice, Matmul]):
         return written, dispatch(self.device, reorder, scratch.nested("dst"))
 
 
+class SecondChoice(HopperMatmul):
+    """Follows cuBLASLt with the problems left to it, for `impl=` and the tuner to find."""
+
+    name = "sm90_second"
+
+    def _check_turn(self, problem: Matmul) -> None:
+        require(suits_cublaslt(problem, self.problem.m), "it is the same kernel as cuda:sm90")
+
+
 def _shape(problem: Matmul) -> Shape:
     return Shape(problem.m, problem.n, problem.k, math.prod(problem.batch), bool(problem.offsets))
 
@@ -188,25 +179,3 @@ def _shape(problem: Matmul) -> Shape:
 def _ranked(method: Method, shape: Shape, sms: int, may_split: bool) -> list[Tiling]:
     allowed = (t for t in candidates(method) if may_split or t.split == 1)
     return sorted(allowed, key=lambda tiling: cycles(tiling, shape, sms))
-
-
-def _is_cublaslt_epilogue(problem: Matmul) -> bool:
-    """Whether it is at most a bias of dst's own type, and then ReLU or GELU."""
-    stages = list(problem.epilogue)
-    match stages:
-        case [Combine("add", bias), *_] if bias.dtype is problem.dst.dtype and not bias.varies(-2):
-            del stages[0]
-    match stages:
-        case [] | [Activate("relu", 0.0)] | [Activate("gelu_tanh")]:
-            return problem.dst.dtype in (*HALVES, DataType.f32)
-    return False
-
-
-def _has_cublaslt_block_scales(problem: Matmul) -> bool:
-    src, weights = (tensor.scales for tensor in problem.inputs)
-    if not (src and weights and src.dtype is weights.dtype is DataType.f32):
-        return False
-    types = {tensor.dtype for tensor in problem.inputs}
-    is_whole = problem.m % 4 == problem.n % 16 == problem.k % 128 == 0
-    is_fp8 = DataType.f8_e4m3 in types and types <= set(FP8)
-    return is_fp8 and is_whole and (src.groups, weights.groups) == ((1, 128), (128, 128))

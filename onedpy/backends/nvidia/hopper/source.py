@@ -12,7 +12,7 @@ from onedpy.backends.nvidia.hopper.arguments import Arguments
 from onedpy.backends.nvidia.hopper.epilogue import Epilogue
 from onedpy.backends.nvidia.hopper.method import HALVES, MMA_BYTES, Loop, Method
 from onedpy.backends.nvidia.hopper.tensor_map import Matrices
-from onedpy.backends.nvidia.hopper.tiling import Tiling
+from onedpy.backends.nvidia.hopper.tiling import MAX_PANEL_GROUPS, Tiling
 from onedpy.memory.dtypes import DataType
 from onedpy.primitives.operand import Operand
 from onedpy.primitives.problem import Matmul
@@ -84,6 +84,7 @@ class Source:
             "WEIGHT_BITS": method.weights.bits,
             "WEIGHTS_INTEGER": method.weights.is_integer,
             "WEIGHTS_SIGNED": method.weights.is_integer and method.weights.min < 0,
+            "WEIGHTS_E4M3": method.weights is DataType.f8_e4m3,
             "COLUMN_SCALES": method.column_scales,
             "COLUMN_TOTALS": method.column_totals,
             "ROW_TOTALS": method.row_totals,
@@ -100,8 +101,10 @@ class Source:
         # The registers that the main loop leaves free, once the epilogue's operands are loaded.
         spare = tiling.registers - LOOP_REGISTERS - tiling.rows // 2
         spare -= epilogue.registers(chunk_rows)
-        if method.loop is not Loop.DIRECT:
-            spare -= tiling.mma_rows // 2 if method.loop is Loop.PROMOTED else 16 * tiling.atoms
+        if method.loop is Loop.PROMOTED:
+            spare -= tiling.mma_rows // 2
+        if method.loop is Loop.PACKED:  # a stage's widened weights, and the next panel
+            spare -= 16 * tiling.atoms + MAX_PANEL_GROUPS
         kept_chunks = min(spare // (chunk_rows // 2), tiling.rows // chunk_rows - 1)
         overlaps = method.loop is Loop.DIRECT and tiling.split == 1 and kept_chunks > 0
         return {
@@ -166,13 +169,19 @@ class Source:
         )
 
     def _parameter(self, name: str, operand: Operand | None, default: int) -> str:
-        value: object = default
+        """In two functions, so that a kernel need not wait for a load when it starts it."""
+        offset, fetched, value = "0", "0", str(default)
         if operand:
-            offset = self.arguments.offset(operand, "i", "j")
-            code = f"load_{operand.dtype.bits}({self.arguments.pointer(operand)}, {offset})"
-            value = printer.decode(code, operand.dtype, "float")
-        place = "const Args& args, int batch, u32 i, u32 j"
-        return f"FUNCTION float {name}({place}) {{ return {value}; }}"
+            offset = str(self.arguments.offset(operand, "at.row", "at.column"))
+            pointer, bits = self.arguments.pointer(operand), operand.dtype.bits
+            fetched, code = f"load_{bits}({pointer}, i)", "bits"
+            if bits == 4:
+                fetched, code = f"load_8({pointer}, i / 2)", "bits >> i % 2 * 4 & 15"
+            value = str(printer.decode(code, operand.dtype, "float"))
+        locate = f"const int batch = at.batch; const u64 i = {offset};"
+        return f"""
+FUNCTION u32 fetch_{name}(const Args& args, Place at) {{ {locate} return {fetched}; }}
+FUNCTION float {name}(const Args& args, Place at, u32 bits) {{ {locate} return {value}; }}"""
 
 
 def _mma(method: Method, rows: int) -> str:

@@ -8,13 +8,18 @@ from dataclasses import dataclass
 
 from cuda.bindings import driver as cu
 
+from onedpy.backends.nvidia.device import CudaDevice
 from onedpy.backends.nvidia.driver import check
 from onedpy.backends.nvidia.hopper.arguments import linear_stride
 from onedpy.backends.nvidia.hopper.method import ATOM_BYTES, PACKED_BOX_BYTES, SLAB, Loop, Method
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.layout import ceil_div, round_up
+from onedpy.primitives.plan import Addresses
+from onedpy.primitives.program import remember
 
+RANK = 3
 MAP_BYTES = 128
+MAX_ADDRESSES = 1024
 STRIDE_UNIT = 16
 STRIDE_LIMIT = 2**40
 COORDINATE_LIMIT = 2**31
@@ -72,34 +77,37 @@ class Matrices:
         planes = 1 + sum(step * (n - 1) for step, n in zip(apart, desc.dims, strict=False))
         return cls(width, rows, row_stride, plane, planes, apart, is_packed)
 
-    def encode(self, address: int, box_rows: int) -> bytes:
-        """The tensor map, for boxes one atom wide and swizzled, or one packed box wide."""
-        types, swizzles = cu.CUtensorMapDataType, cu.CUtensorMapSwizzle
-        if self.is_packed:
-            element, box_width = PACKED_WORD_BYTES, PACKED_BOX_BYTES
-            dtype, swizzle = (
-                types.CU_TENSOR_MAP_DATA_TYPE_UINT64,
-                swizzles.CU_TENSOR_MAP_SWIZZLE_NONE,
-            )
-        else:
-            element, box_width = 1, ATOM_BYTES
-            dtype, swizzle = (
-                types.CU_TENSOR_MAP_DATA_TYPE_UINT8,
-                swizzles.CU_TENSOR_MAP_SWIZZLE_128B,
-            )
-        encoded = check(
-            cu.cuTensorMapEncodeTiled(
-                dtype,
-                3,
-                address,
-                [cu.cuuint64_t(n) for n in (self.width // element, self.rows, self.planes)],
-                [cu.cuuint64_t(n) for n in (self.row_stride, self.plane_stride)],
-                [cu.cuuint32_t(n) for n in (box_width // element, box_rows, 1)],
-                [cu.cuuint32_t(1)] * 3,
-                cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                swizzle,
-                cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
+
+class TensorMaps:
+    """One operand's tensor map, at whatever address it turns up. Recent ones are kept.
+
+    A box is one swizzled atom wide, or one box of packed weights.
+    """
+
+    def __init__(self, device: CudaDevice, name: str, matrices: Matrices, box_rows: int) -> None:
+        self._device, self._name = device, name
+        self._encoded: dict[int, bytes] = {}
+        element, box_width, swizzle = 1, ATOM_BYTES, "128B"
+        if matrices.is_packed:
+            element, box_width, swizzle = PACKED_WORD_BYTES, PACKED_BOX_BYTES, "NONE"
+        dims = matrices.width // element, matrices.rows, matrices.planes
+        self._dtype = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element}")
+        self._geometry = (
+            [cu.cuuint64_t(n) for n in dims],
+            [cu.cuuint64_t(n) for n in (matrices.row_stride, matrices.plane_stride)],
+            [cu.cuuint32_t(n) for n in (box_width // element, box_rows, 1)],
+            [cu.cuuint32_t(1)] * RANK,
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-        return ctypes.string_at(encoded.getPtr(), MAP_BYTES)
+
+    def at(self, addresses: Addresses) -> bytes:
+        address = addresses[self._name]
+        if found := self._encoded.get(address):
+            return found
+        with self._device.current():
+            encoded = check(cu.cuTensorMapEncodeTiled(self._dtype, RANK, address, *self._geometry))
+        image = ctypes.string_at(encoded.getPtr(), MAP_BYTES)
+        return remember(self._encoded, address, image, MAX_ADDRESSES)

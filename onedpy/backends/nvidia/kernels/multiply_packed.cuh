@@ -98,24 +98,51 @@ FUNCTION float widen_one(const u32* words, int element, Widening with) {
 }
 
 FUNCTION u32 widen(const u32* words, int i, Widening with) {
+  if (WEIGHTS_E4M3) {  // the hardware converts two of these at once, to f16
+    u32 both;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
+        : "=r"(both)
+        : "h"(u16(__byte_perm(words[0], words[1], 0x40 + 0x11 * i))));
+    const float scale = SCALED ? __uint_as_float(with.scale) : 1.0f;
+    return BF16 || SCALED ? pair(decode_f16(both) * scale, decode_f16(both >> 16) * scale) : both;
+  }
   return pair(widen_one(words, i, with), widen_one(words, i + 4, with));
 }
 #endif
 
-// Copies the scales and zero points of the next PANEL_STEPS stages to the desk, from any layout and
-// type. A thread's two columns, which are 8 apart, go side by side.
-FUNCTION void load_panel(const Args& args, const Tile& tile, int step, Widening* panel) {
-  const int column = threadIdx.x % SLAB, n = min(tile.column + column, args.n - 1);
-  const int last_k = min(tile.step_end * STAGE_K, args.k) - 1;
-  const int slot = (column & ~15) | (column & 7) << 1 | (column & 8) >> 3;
-#pragma unroll
-  for (int i = 0; i < PANEL_GROUPS; i += WARPGROUP / SLAB) {
-    const int group = i + threadIdx.x % WARPGROUP / SLAB;
-    const int k = min(step * STAGE_K + group * GROUP_K, last_k);
-    panel[group * SLAB + slot] =
-        prepare(weights_scale(args, tile.batch, k, n), weights_zero(args, tile.batch, k, n));
+// A thread's share of the scales and zero points of PANEL_STEPS stages: one column's, in every
+// other group. It is fetched a panel ahead, from any layout, and not touched until it is needed.
+struct PanelShare {
+  static constexpr int APART = WARPGROUP / SLAB, COUNT = SCALED ? PANEL_GROUPS / APART : 1;
+  u32 scales[COUNT], zeros[COUNT];
+
+  FUNCTION int group(int i) { return i * APART + threadIdx.x % WARPGROUP / SLAB; }
+  FUNCTION Place place(const Args& args, const Tile& tile, int step, int i) {
+    const int last_k = min(tile.step_end * STAGE_K, args.k) - 1;
+    return {tile.batch, min(u32(step * STAGE_K + group(i) * GROUP_K), u32(last_k)),
+            min(tile.column + threadIdx.x % SLAB, args.n - 1u)};
   }
-}
+
+  METHOD void fetch(const Args& args, const Tile& tile, int step) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      scales[i] = fetch_weights_scale(args, place(args, tile, step, i));
+      zeros[i] = fetch_weights_zero(args, place(args, tile, step, i));
+    }
+  }
+
+  // The two columns that a thread multiplies, which are 8 apart, go side by side.
+  METHOD void put(const Args& args, const Tile& tile, int step, Widening* panel) const {
+    const int column = threadIdx.x % SLAB;
+    const int slot = (column & ~15) | (column & 7) << 1 | (column & 8) >> 3;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const Place at = place(args, tile, step, i);
+      panel[group(i) * SLAB + slot] =
+          prepare(weights_scale(args, at, scales[i]), weights_zero(args, at, zeros[i]));
+    }
+  }
+};
 
 // `panel` starts at this stage's first group.
 FUNCTION void multiply_stage(const Ring& ring, int warpgroup, const Widening* panel, bool first,
@@ -157,12 +184,15 @@ FUNCTION void multiply_stage(const Ring& ring, int warpgroup, const Widening* pa
 FUNCTION void multiply(const Args& args, const Tile& tile, int warpgroup, Ring& ring, Sums& sums) {
   Widening* panel = desk<Widening>(warpgroup);
   u32 operands[2][BATCH_MMAS][4];
+  PanelShare share;
+  if (SCALED && tile.step < tile.step_end) share.fetch(args, tile, tile.step);
 #pragma unroll 1
   for (int step = tile.step; step < tile.step_end;) {
     const int steps = SCALED ? min(PANEL_STEPS, tile.step_end - step) : tile.step_end - step;
     if (SCALED) {
-      load_panel(args, tile, step, panel);
+      share.put(args, tile, step, panel);
       sync_warpgroup(warpgroup);
+      if (step + steps < tile.step_end) share.fetch(args, tile, step + steps);
     }
     pin(sums.at);
 #pragma unroll 1

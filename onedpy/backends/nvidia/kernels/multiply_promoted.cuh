@@ -21,23 +21,28 @@ FUNCTION int row_slot(int row) { return (row & ~14) | (row & 6) << 1 | (row & 8)
 // Copies the scales of the next PANEL_STEPS stages to the desk, from any layout and type.
 FUNCTION void load_panel(const Args& args, const Tile& tile, int step, GroupScales* panel) {
   const u32 thread = threadIdx.x % WARPGROUP;
-  const auto k_of = [&](int group) { return min(step * STAGE_K + group * GROUP_K, args.k - 1); };
+  const auto k_of = [&](int group) -> u32 {
+    return min(step * STAGE_K + group * GROUP_K, args.k - 1);
+  };
+  const auto column_scale = [&](int group, u32 column) {
+    const Place at = {tile.batch, k_of(group), min(tile.column + column, args.n - 1u)};
+    return weights_scale(args, at, fetch_weights_scale(args, at));
+  };
 #pragma unroll
   for (int i = 0; i < PANEL_GROUPS * TILE_ROWS; i += WARPGROUP) {
     // Neighbouring threads read neighbouring scales.
     const int group = SRC_SCALES_K_MAJOR ? thread % PANEL_GROUPS : (i + thread) / TILE_ROWS;
     const int row =
         SRC_SCALES_K_MAJOR ? i / PANEL_GROUPS + thread / PANEL_GROUPS : (i + thread) % TILE_ROWS;
-    float scale = src_scale(args, tile.batch, min(tile.row + row, tile.row_end - 1), k_of(group));
-    if (!COLUMN_SCALES)
-      scale *= weights_scale(args, tile.batch, k_of(group), min(tile.column, args.n - 1));
+    const Place at = {tile.batch, u32(min(tile.row + row, tile.row_end - 1)), k_of(group)};
+    float scale = src_scale(args, at, fetch_src_scale(args, at));
+    if (!COLUMN_SCALES) scale *= column_scale(group, 0);
     panel[group].rows[row_slot(row)] = scale;
   }
 #pragma unroll
   for (int i = 0; i < PANEL_GROUPS * COLUMN_SCALES; i += WARPGROUP / SLAB) {
     const int group = i + thread / SLAB, column = thread % SLAB;
-    const int n = min(tile.column + column, args.n - 1);
-    panel[group].columns[column] = weights_scale(args, tile.batch, k_of(group), n);
+    panel[group].columns[column] = column_scale(group, column);
   }
 }
 

@@ -20,6 +20,12 @@ struct Tile {
   int step, step_end;  // this block's slice of K, in stages of the ring
 };
 
+// An element of src or of the weights, to look up its scale or zero point.
+struct Place {
+  int batch;
+  u32 row, column;
+};
+
 // Clusters take tiles in turn. The producer and the consumers each walk the same sequence.
 class TileWalk {
  public:

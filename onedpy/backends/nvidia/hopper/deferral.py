@@ -1,0 +1,46 @@
+"""The problems at which cuBLASLt is at least as fast as our kernels."""
+
+from __future__ import annotations
+
+from onedpy.backends.nvidia.hopper.method import FP8, HALVES
+from onedpy.backends.nvidia.hopper.tensor_map import is_addressable
+from onedpy.memory.dtypes import DataType
+from onedpy.primitives.epilogue import Activate, Combine
+from onedpy.primitives.problem import Matmul
+
+BLOCK_SCALE_ROWS = 512
+"""From here on, its lead with block scales outweighs the launch that rearranges them for it."""
+
+
+def suits_cublaslt(problem: Matmul, declared_m: int) -> bool:
+    src, weights = problem.inputs
+    if problem.offsets or problem.attr.batch_invariant:
+        return False
+    if weights.dtype in HALVES and src.is_bare and weights.is_bare:
+        needs_copy = not (is_addressable(src.desc) and is_addressable(weights.desc.mT))
+        return needs_copy or _fuses(problem)
+    # Our threads each hold many rows, whose scales cost them more loads than cuBLASLt's pay.
+    is_bare = not problem.epilogue and _fuses(problem)
+    return is_bare and declared_m >= BLOCK_SCALE_ROWS and _has_block_scales(problem)
+
+
+def _fuses(problem: Matmul) -> bool:
+    """Whether the epilogue is at most a bias of dst's own type, and then ReLU or GELU."""
+    stages = list(problem.epilogue)
+    match stages:
+        case [Combine("add", bias), *_] if bias.dtype is problem.dst.dtype and not bias.varies(-2):
+            del stages[0]
+    match stages:
+        case [] | [Activate("relu", 0.0)] | [Activate("gelu_tanh")]:
+            return problem.dst.dtype in (*HALVES, DataType.f32)
+    return False
+
+
+def _has_block_scales(problem: Matmul) -> bool:
+    src, weights = (tensor.scales for tensor in problem.inputs)
+    if not (src and weights and src.dtype is weights.dtype is DataType.f32):
+        return False
+    types = {tensor.dtype for tensor in problem.inputs}
+    is_whole = problem.m % 4 == problem.n % 16 == problem.k % 128 == 0
+    is_fp8 = DataType.f8_e4m3 in types and types <= set(FP8)
+    return is_fp8 and is_whole and (src.groups, weights.groups) == ((1, 128), (128, 128))
