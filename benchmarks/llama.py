@@ -124,8 +124,8 @@ def run_onedpy(stack, schemes, baselines):
     return passed
 
 
-def run_torchao(stack, baselines, compiled):
-    for scheme, tokens in TARGETS:
+def run_torchao(stack, baselines, schemes, *, compiled):
+    for scheme, tokens in (case for case in TARGETS if case[0] in schemes):
         name = f"torchao {scheme}, {'compiled' if compiled else 'eager'}"
         try:
             times = measure(with_torchao(stack, scheme), tokens, compiled=compiled)
@@ -160,9 +160,10 @@ def main():
     for tokens, times in baselines.items():
         report("PyTorch bf16", tokens, times, times)
     passed = run_onedpy(stack, options.schemes, baselines)
-    run_torchao(stack, baselines, compiled=False)
+    # Eagerly its w8a8 reads the device, so no graph can capture it; its w4a16 is one kernel anyway.
+    run_torchao(stack, baselines, ("fp8_rowwise", "w4a16"), compiled=False)
     if options.compile:
-        run_torchao(stack, baselines, compiled=True)
+        run_torchao(stack, baselines, ("w8a8", "fp8_rowwise"), compiled=True)
     return 0 if passed else 1
 
 

@@ -67,7 +67,7 @@ def as_fp8(x):
 
 def as_uint4(x):
     low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
-    scale = ((high - low) / 15).clamp(min=2**-24).half().float()
+    scale = ((high - low) / 15).clamp(min=1e-30).bfloat16().float()
     zero = (-low / scale).round()
     return ((x / scale + zero).round().clamp(0, 15) - zero) * scale
 

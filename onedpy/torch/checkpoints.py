@@ -132,10 +132,11 @@ def _w4a16(
 ) -> QuantizedLinear:
     """`codes` is [N, K]; the scales and zero points are [groups, N]."""
     n, k = codes.shape
+    scales = scales if scales.dtype == torch.bfloat16 else scales.half()
     even = torch.nn.functional.pad(codes, (0, k % 2))
     qweight = even[:, 0::2] | even[:, 1::2] << 4
-    tensors = {"qweight": qweight, "scales": scales.T.half(), "zero_points": zero_points.T}
-    return _layer(Format.of("w4a16", k, n, group_size), tensors | extra, bias)
+    tensors = {"qweight": qweight, "scales": scales.T, "zero_points": zero_points.T}
+    return _layer(Format.of("w4a16", k, n, group_size, scales.dtype), tensors | extra, bias)
 
 
 def _layer(format: Format, tensors: dict[str, Tensor], bias: Tensor | None) -> QuantizedLinear:

@@ -123,7 +123,7 @@ class QuantizedLinear(nn.Module):
         )
 
     def _load(self, tensors: dict[str, Tensor], *, assign: bool) -> None:
-        """The group size and the optional tensors are the file's."""
+        """The group size, the scales' type and the optional tensors are the file's."""
         if "format" not in tensors:
             raise od.InvalidArgument(f"{', '.join(tensors)} came without a format")
         format = Format.decode(tensors.pop("format"))
@@ -169,4 +169,4 @@ def checked_format(linear: nn.Linear, scheme: str, group_size: int | None) -> Fo
         raise od.InvalidArgument(f"weight has shape {tuple(weight.shape)}: it must not be empty")
     if not (weight.is_meta or all(end.isfinite() for end in weight.aminmax())):
         raise od.InvalidArgument("weight must be finite")
-    return Format.of(scheme, weight.shape[1], weight.shape[0], group_size)
+    return Format.of(scheme, weight.shape[1], weight.shape[0], group_size, weight.dtype)

@@ -111,7 +111,9 @@ class Packing:
         (k, n), recipe = weights.dims, self._recipe
         groups = (self.format.group_size, recipe.group_rows) if self.format.group_size else None
         scales, zero_points = self._src_attr("src")
-        scales["weights"] = od.Scales(3 if groups else 2, groups=groups, dtype=recipe.scales)
+        scales["weights"] = od.Scales(
+            3 if groups else 2, groups=groups, dtype=self.format.scale_dtype
+        )
         if recipe.has_zero_points:
             zero_points["weights"] = od.ZeroPoints(3, groups=groups, dtype=recipe.weights)
         dst = od.MemoryDesc((od.RUNTIME, n), dtype)
@@ -148,7 +150,10 @@ class Packing:
         for name in self.names[1:]:
             shape, dtype = self.format.tensors()[name]
             dims = (1, *shape)[-2:]
-            yield name, od.MemoryDesc(dims, self._recipe.scales if name == "scales" else dtype).mT
+            yield (
+                name,
+                od.MemoryDesc(dims, self.format.scale_dtype if name == "scales" else dtype).mT,
+            )
 
     def _src_attr(self, tensor: str) -> tuple[dict[str, od.Scales], dict[str, od.ZeroPoints]]:
         """The activations' scales and zero points, where they are "src" or "dst"."""

@@ -9,7 +9,8 @@ import onedpy as od
 
 class Scheme(NamedTuple):
     weights: str
-    scales: str
+    scales: tuple[str, ...]
+    """The types that they may have, the default first."""
     activations: str | None = None
     """The type that a layer's input is quantised to, with a scale for each token and group."""
     group_size: int | None = None
@@ -20,12 +21,12 @@ class Scheme(NamedTuple):
 
 
 _SCHEMES = {
-    "w8a8": Scheme("s8", "f32", "s8"),
-    "fp8_rowwise": Scheme("f8_e4m3", "f32", "f8_e4m3"),
-    "fp8_blockwise": Scheme("f8_e4m3", "f32", "f8_e4m3", group_size=128, group_rows=128),
-    "w8a16": Scheme("s8", "f32"),
-    "w4a16": Scheme("u4", "f16", group_size=128, has_zero_points=True),
-    "mxfp4": Scheme("f4_e2m1", "e8m0", group_size=32),
+    "w8a8": Scheme("s8", ("f32",), "s8"),
+    "fp8_rowwise": Scheme("f8_e4m3", ("f32",), "f8_e4m3"),
+    "fp8_blockwise": Scheme("f8_e4m3", ("f32",), "f8_e4m3", group_size=128, group_rows=128),
+    "w8a16": Scheme("s8", ("f32",)),
+    "w4a16": Scheme("u4", ("bf16", "f16"), group_size=128, has_zero_points=True),
+    "mxfp4": Scheme("f4_e2m1", ("e8m0",), group_size=32),
 }
 SCHEMES = tuple(_SCHEMES)
 

@@ -26,6 +26,7 @@ _TORCH_TYPES = {
     "s8": torch.int8,
     "f8_e4m3": torch.float8_e4m3fn,
     "f16": torch.float16,
+    "bf16": torch.bfloat16,
     "f32": torch.float32,
 }
 
@@ -38,8 +39,11 @@ class Format:
     in_features: int
     out_features: int
     group_size: int | None
+    scale_dtype: str
 
     def __post_init__(self) -> None:
+        if self.scale_dtype not in self.recipe.scales:
+            raise od.InvalidArgument(f"{self.scheme} has no scales of {self.scale_dtype!r}")
         size, usual = self.group_size, self.recipe.group_size
         if self.scheme != "w4a16" and size != usual:
             raise od.InvalidArgument(f"{self.scheme} has a group_size of {usual}, not {size!r}")
@@ -47,10 +51,13 @@ class Format:
             raise od.InvalidArgument(f"group_size must be a positive integer, not {size!r}")
 
     @classmethod
-    def of(cls, scheme: str, k: int, n: int, group_size: int | None = None) -> Format:
-        return cls(
-            scheme, k, n, scheme_named(scheme).group_size if group_size is None else group_size
-        )
+    def of(
+        cls, scheme: str, k: int, n: int, group_size: int | None = None, dtype: object = "f32"
+    ) -> Format:
+        """Scales are in `dtype` if they may be: kernels are fastest with the activations' type."""
+        recipe, wanted = scheme_named(scheme), od.DataType.of(dtype).value
+        scales = wanted if wanted in recipe.scales else recipe.scales[0]
+        return cls(scheme, k, n, recipe.group_size if group_size is None else group_size, scales)
 
     @classmethod
     def decode(cls, header: Tensor) -> Format:
@@ -90,7 +97,7 @@ class Format:
                 (n, math.ceil(k / self.per_byte)),
                 _TORCH_TYPES.get(recipe.weights, torch.uint8),
             ),
-            "scales": (grid, _TORCH_TYPES.get(recipe.scales, torch.uint8)),
+            "scales": (grid, _TORCH_TYPES.get(self.scale_dtype, torch.uint8)),
             "input_order": ((k,), torch.int32),
         }
         if recipe.has_zero_points:
@@ -135,7 +142,7 @@ class Stored:
         if order is not None and order.sort().values.tolist() != list(range(len(order))):
             raise od.InvalidArgument("input_order must hold each input feature once")
         if not self.tensors["scales"].isfinite().all():
-            raise od.InvalidArgument(f"scales must be finite in {self.format.recipe.scales}")
+            raise od.InvalidArgument(f"scales must be finite in {self.format.scale_dtype}")
         if not all(0 < scale < math.inf for scale in self.tensors.get("input_scale", ())):
             raise od.InvalidArgument("input_scale must be positive and finite")
         return self
@@ -195,11 +202,13 @@ def quantize(weight: Tensor, format: Format) -> Stored:
         args = {"src": weight, "dst": od.Memory(format.qweight_desc.mT, engine, tensors["qweight"])}
         zero_points = {}
         if format.group_size and recipe.has_zero_points:
-            tensors["scales"], tensors["zero_points"] = _ranges(weight, format.group_size)
+            tensors["scales"], tensors["zero_points"] = _ranges(
+                weight, format.group_size, tensors["scales"].dtype
+            )
             zero_points["dst"] = od.ZeroPoints(3, groups=groups, dtype="u8")
             args["dst_zero_points"] = tensors["zero_points"]
         scales = od.Scales(
-            3 if groups else 1, groups=groups, dtype=recipe.scales, dynamic=not zero_points
+            3 if groups else 1, groups=groups, dtype=format.scale_dtype, dynamic=not zero_points
         )
         attr = od.Attr({"dst": scales}, zero_points)
         pd = od.reorder_pd(engine, PYTORCH.desc(weight), format.qweight_desc.mT, attr)
@@ -208,13 +217,13 @@ def quantize(weight: Tensor, format: Format) -> Stored:
     return Stored(format, tensors)
 
 
-def _ranges(weight: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
+def _ranges(weight: Tensor, group_size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The scales and zero points that span each group's values, and 0, in 4 bits."""
     padded = torch.nn.functional.pad(weight, (0, -weight.shape[1] % group_size))
     low, high = padded.reshape(len(weight), -1, group_size).aminmax(dim=2)
     low, high = low.float().clamp(max=0), high.float().clamp(min=0)
-    f16 = od.DataType.f16
-    scales = ((high - low) / LARGEST_NIBBLE).clamp(f16.tiny, f16.max).half()
+    least = max(od.DataType.of(dtype).tiny, torch.finfo(torch.float32).tiny)
+    scales = ((high - low) / LARGEST_NIBBLE).clamp(least, torch.finfo(dtype).max).to(dtype)
     return scales, (-low / scales).round().clamp(max=LARGEST_NIBBLE).byte()
 
 

@@ -64,8 +64,15 @@ def test_casting_a_layer_leaves_its_scales(device, dtype):
     linear = nn.Linear(K, N, bias=False)
     layer = QuantizedLinear.from_float(linear, "w4a16").to(device, dtype)
     x = torch.randn(3, K).to(device, dtype)
-    assert layer.state_dict()["scales"].dtype == torch.float16
+    assert layer.state_dict()["scales"].dtype == torch.bfloat16
     assert_near(layer(x), reference(linear, "w4a16", x))
+
+
+def test_an_f16_layer_gets_f16_scales():
+    linear, x = nn.Linear(K, N).half(), torch.randn(3, K).half()
+    layer = QuantizedLinear.from_float(linear, "w4a16")
+    assert layer.state_dict()["scales"].dtype == torch.float16
+    assert_near(layer(x), linear(x), 1 / 12)  # an even rounding to 16 levels is off by 1/15
 
 
 def test_views_give_what_their_copies_do(device):
