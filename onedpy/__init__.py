@@ -1,6 +1,5 @@
 """oneDNN's programming model in Python: quantised, fused matmuls and reorders."""
 
-from onedpy.backends.cpu.threads import get_num_threads, set_num_threads
 from onedpy.errors import BackendError, Error, InvalidArgument, Unimplemented
 from onedpy.functional import dequantize, matmul, quantize, reorder
 from onedpy.memory.desc import MemoryDesc
@@ -15,6 +14,7 @@ from onedpy.primitives.primitive import Primitive
 from onedpy.primitives.reorder import reorder_pd
 from onedpy.runtime.engine import Engine, engines
 from onedpy.runtime.stream import Event, InteropHandle, Stream
+from onedpy.runtime.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 

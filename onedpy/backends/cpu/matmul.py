@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onedpy.backends.cpu import reorder, threads
+from onedpy.backends.cpu import reorder
 from onedpy.backends.cpu.isa import Isa
 from onedpy.backends.cpu.jit.code import CACHE_LINE, F32, F64, I64
 from onedpy.backends.cpu.kernels import rows, weights
@@ -30,6 +30,7 @@ from onedpy.primitives import problem as problems
 from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.plan import Step, require
 from onedpy.primitives.problem import Matmul, Reorder
+from onedpy.runtime import threads
 
 BLOCK_ROWS = 144  # enough to repay the decoding of a block of weights
 GATHERED_BLOCK_ROWS = 528  # and to repay packing it first

@@ -6,11 +6,12 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
-from onedpy.backends.cpu import isa, threads
+from onedpy.backends.cpu import isa
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import ceil_div
 from onedpy.primitives.plan import Addresses, Plan, Step, require
 from onedpy.primitives.problem import Problem
+from onedpy.runtime import threads
 from onedpy.runtime.device import Device, Launch
 
 if TYPE_CHECKING:

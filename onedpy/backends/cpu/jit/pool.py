@@ -20,7 +20,7 @@ from functools import cache
 from onedpy.backends.cpu.isa import PORTABLE
 from onedpy.backends.cpu.jit.code import CACHE_LINE, I32, I64, POINTER, VOID, Code, Index, Value
 from onedpy.backends.cpu.jit.compiler import Routine, build
-from onedpy.backends.cpu.threads import MAX_THREADS
+from onedpy.runtime.threads import MAX_THREADS
 
 # An idle worker yields this often, for some 300 us, before it sleeps: long enough to bridge the
 # Python between two primitives, since waking a thread costs as much as a small matmul.
