@@ -1,7 +1,8 @@
-"""The examples and the README's code run, and print what they promise."""
+"""The examples and the manual's code run, and print what they promise."""
 
 import os
 import re
+from importlib.util import find_spec
 
 import pytest
 
@@ -20,11 +21,22 @@ def run_example(name, *arguments):
     return run_python(code).stdout
 
 
-def test_the_readmes_code_runs():
-    readme = (ROOT / "README.md").read_text("utf-8")
-    blocks = re.findall(r"^```python\n(.*?)^```", readme, re.MULTILINE | re.DOTALL)
-    assert blocks
-    run_python("\n".join(blocks))
+def code_of(page):
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+    return "\n".join(blocks)
+
+
+PAGES = [ROOT / "README.md", *filter(code_of, sorted(ROOT.glob("docs/*.md")))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_code_runs(page):
+    code = code_of(page)
+    assert code
+    for package in ("torch", "dpctl"):
+        if f"import {package}" in code and not find_spec(package):
+            pytest.skip(f"needs {package}")
+    run_python(code)
 
 
 @pytest.mark.engines("cpu", "cuda")
