@@ -19,8 +19,6 @@ class KernelDevice(Device):
 
     dialect: str
     """The header that kernels/types.h describes."""
-    largest_team = 256
-    """The most threads that share one row in dynamic quantisation."""
 
     def __init__(self, index: int) -> None:
         super().__init__(index)

@@ -42,8 +42,7 @@ def fused_rows(device: KernelDevice, problem: Reorder, scales: Operand) -> Kerne
     if len(bits) < MIN_BOX_BITS or vector(dst)[:1] != bits[:1]:
         return None
     boxes = group >> len(bits)
-    team = min(device.largest_team, 1 << (boxes - 1).bit_length())
-    threads = max(team, THREADS)
+    team = min(THREADS, 1 << (boxes - 1).bit_length())
     each = ceil_div(boxes, team)
     if group > MAX_GROUP or len(problem.stages) >= LONG_EPILOGUE:
         return None
@@ -72,9 +71,7 @@ def fused_rows(device: KernelDevice, problem: Reorder, scales: Operand) -> Kerne
         "NARROW_DST": int(dst.dtype.bits <= 8 and dst.dtype is not DataType.e8m0),
         **builder.store(scales),
     }
-    return builder.kernel(
-        "quantize", ceil_div(count * team, threads), constants, holes, ["team.h"], threads
-    )
+    return builder.kernel("quantize", ceil_div(count * team, THREADS), constants, holes, ["team.h"])
 
 
 def scales_only(
