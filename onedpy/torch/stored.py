@@ -14,21 +14,13 @@ import torch
 from torch import Tensor
 
 import onedpy as od
-from onedpy.functional.frameworks import PYTORCH
+from onedpy.functional.frameworks import PYTORCH, torch_dtype
 from onedpy.torch.schemes import Scheme, scheme_named
 
 VERSION = 1
 LARGEST_NIBBLE = 15
 OPTIONAL = ("input_order", "input_scale", "input_zero_point")
 TENSORS = ("qweight", "scales", "zero_points", *OPTIONAL)
-
-_TORCH_TYPES = {
-    "s8": torch.int8,
-    "f8_e4m3": torch.float8_e4m3fn,
-    "f16": torch.float16,
-    "bf16": torch.bfloat16,
-    "f32": torch.float32,
-}
 
 
 @dataclass(frozen=True)
@@ -93,11 +85,8 @@ class Format:
         k, n, recipe = self.in_features, self.out_features, self.recipe
         grid = math.ceil(n / recipe.group_rows), math.ceil(k / (self.group_size or max(k, 1)))
         found = {
-            "qweight": (
-                (n, math.ceil(k / self.per_byte)),
-                _TORCH_TYPES.get(recipe.weights, torch.uint8),
-            ),
-            "scales": (grid, _TORCH_TYPES.get(self.scale_dtype, torch.uint8)),
+            "qweight": ((n, math.ceil(k / self.per_byte)), _storage_type(recipe.weights)),
+            "scales": (grid, _storage_type(self.scale_dtype)),
             "input_order": ((k,), torch.int32),
         }
         if recipe.has_zero_points:
@@ -219,12 +208,19 @@ def quantize(weight: Tensor, format: Format) -> Stored:
 
 def _ranges(weight: Tensor, group_size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The scales and zero points that span each group's values, and 0, in 4 bits."""
+    group_size = min(group_size, weight.shape[1])
     padded = torch.nn.functional.pad(weight, (0, -weight.shape[1] % group_size))
     low, high = padded.reshape(len(weight), -1, group_size).aminmax(dim=2)
     low, high = low.float().clamp(max=0), high.float().clamp(min=0)
     least = max(od.DataType.of(dtype).tiny, torch.finfo(torch.float32).tiny)
     scales = ((high - low) / LARGEST_NIBBLE).clamp(least, torch.finfo(dtype).max).to(dtype)
     return scales, (-low / scales).round().clamp(max=LARGEST_NIBBLE).byte()
+
+
+def _storage_type(name: str) -> torch.dtype:
+    """Nibbles and bare exponents are stored as bytes, which every reader of tensors knows."""
+    dtype = od.DataType.of(name)
+    return torch.uint8 if dtype.bits == 4 or dtype == "e8m0" else torch_dtype(dtype)  # type: ignore[no-any-return]
 
 
 def _check_cut(start: int, stop: int, features: int, unit: int, what: str) -> None:

@@ -41,8 +41,9 @@ def test_a_scheme_matches_its_simulation(device, scheme):
 
 @pytest.mark.engines("cpu")
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_odd_sizes_and_zero_rows(device, scheme):
+def test_odd_sizes_transposed_weights_and_zero_rows(device, scheme):
     linear = nn.Linear(131, 13, bias=False)
+    linear.weight.data = linear.weight.data.T.contiguous().T
     linear.weight.data[3] = 0
     x = torch.randn(5, 131) * torch.tensor([[1], [0], [1e-3], [1e3], [1]])
     got = QuantizedLinear.from_float(linear, scheme)(x)
@@ -79,6 +80,14 @@ def test_views_give_what_their_copies_do(device):
     layer, x = layer_of("w8a8", device), tokens(device, K + 1, K + 1)
     for view in (x[1:, 1:], x.T[:5, :K], x[0, 1:].expand(3, K), x.flatten()[1 : K + 1]):
         assert layer(view).equal(layer(view.clone(memory_format=torch.contiguous_format)))
+
+
+def test_a_result_outlives_the_next_call(device):
+    layer, x = layer_of("w8a8", device), tokens(device, 3, K)
+    first = layer(x)
+    kept = first.clone()
+    layer(-x)
+    assert first.equal(kept)
 
 
 def test_a_dropped_layer_frees_its_weights(device):

@@ -50,9 +50,13 @@ def test_a_float_gate_is_not_fused():
     assert kinds(model) == [MLP]
 
 
-def test_group_size():
-    model = quantize_(nn.Sequential(nn.Linear(K, N)), "w4a16", group_size=32, progress=False)
-    assert model.state_dict()["0.scales"].shape == (N, K // 32)
+@pytest.mark.parametrize(("size", "groups"), [(32, K // 32), (100, 3), (2**30, 1)])
+def test_group_size(size, groups):
+    model, x = nn.Sequential(nn.Linear(K, N)), torch.randn(9, K)
+    expected = model(x)
+    quantize_(model, "w4a16", group_size=size, progress=False)
+    assert model.state_dict()["0.scales"].shape == (N, groups)
+    assert_near(model(x), expected, 1 / 12)  # an even rounding to 16 levels is off by 1/15
 
 
 @pytest.mark.parametrize(
