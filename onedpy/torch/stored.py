@@ -220,7 +220,7 @@ def _ranges(weight: Tensor, group_size: int, dtype: torch.dtype) -> tuple[Tensor
 def _storage_type(name: str) -> torch.dtype:
     """Nibbles and bare exponents are stored as bytes, which every reader of tensors knows."""
     dtype = od.DataType.of(name)
-    return torch.uint8 if dtype.bits == 4 or dtype == "e8m0" else torch_dtype(dtype)  # type: ignore[no-any-return]
+    return torch.uint8 if dtype.bits == 4 or dtype == "e8m0" else torch_dtype(dtype)
 
 
 def _check_cut(start: int, stop: int, features: int, unit: int, what: str) -> None:
