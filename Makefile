@@ -24,7 +24,7 @@ test-amd: $(call extras,test rocm)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 -p tests.amd.doubles --engine=hip \
 		tests/engines tests/amd $(ARGS)
 
-lint: $(call extras,lint)
+lint: $(call extras,lint torch)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
