@@ -27,7 +27,8 @@ class Foreign(NamedTuple):
     """An argument that is not a Memory: an array, its view, or a number."""
 
     value: Any
-    call_key: Hashable
+    call_key: tuple[Any, ...]
+    """Its address, which is 0 for a number, and then everything else that is checked."""
 
 
 Argument: TypeAlias = Memory | Foreign
@@ -43,9 +44,17 @@ def adopt(engine: Engine, name: str, value: Any) -> Argument:
             place = value.data_ptr(), value.shape, value.stride(), value.device
             return Foreign(value, (*place, value.dtype, value.requires_grad))
     if is_number(value):
-        return Foreign(value, repr(value))
+        return Foreign(value, (0, repr(value)))
     view = _view(engine, name, value)
     return Foreign(view, view._replace(owner=None))
+
+
+def locate(argument: Argument) -> tuple[int, Hashable]:
+    """An argument's address, and its form: all else that is checked."""
+    if isinstance(argument, Foreign):
+        return argument.call_key[0], argument.call_key[1:]
+    buffer = argument.buffer
+    return buffer.address, (argument.engine, argument.desc, buffer.writeable)
 
 
 def is_number(value: object) -> bool:

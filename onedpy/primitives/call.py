@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -77,6 +78,8 @@ class Call:
         self.has_arrays = any(isinstance(arg, Foreign) for arg in args.values())
         self.nbytes = sum(memory.desc.size for memory in memories.values())
 
+        self._outputs = outputs
+        self._ranges = {name: (m.buffer.address, m.desc.size) for name, m in memories.items()}
         self._device = engine.device
         self._schedule = program.schedule(self.descs)
         self._own = Scratchpad()
@@ -96,6 +99,21 @@ class Call:
         self.scratch_size = self._own.size
         self.launches: dict[int, list[Launch]] = {}
         """By the address of the stream's scratch, or 0 if the call needs none."""
+
+    def moved(self, addresses: Mapping[str, int]) -> Call | None:
+        """For arguments of the same form and alignment; None if an output may overlap another."""
+        ranges = {name: (addresses[name], size) for name, (_, size) in self._ranges.items()}
+        for output in self._outputs:
+            start, size = ranges[output]
+            for name, (other, length) in ranges.items():
+                if other < start + size and start < other + length and name != output:
+                    return None
+        call = copy.copy(self)
+        call._ranges, call._fixed, call.launches = ranges, {}, {}
+        for key, address in self._fixed.items():
+            name = key.partition("/")[0]
+            call._fixed[key] = address - self._ranges[name][0] + addresses[name]
+        return call
 
     def bind(self, base: int) -> list[Launch]:
         addresses = self._fixed | self._own.addresses(base)

@@ -9,7 +9,7 @@ from typing import Any
 
 from onedpy.errors import BackendError, InvalidArgument
 from onedpy.primitives import verbose
-from onedpy.primitives.arguments import adopt
+from onedpy.primitives.arguments import Argument, adopt, locate
 from onedpy.primitives.call import Call
 from onedpy.primitives.program import Program, remember
 from onedpy.runtime.engine import Engine
@@ -27,6 +27,7 @@ class Primitive:
         self.engine = engine
         self._program = program
         self._calls: dict[Hashable, Call] = {}
+        self._forms: dict[Hashable, Call] = {}
         self._is_verbose = verbose.is_enabled()
 
     @property
@@ -51,7 +52,7 @@ class Primitive:
             key = (*args, *map(_call_key, values))
         call = self._calls.get(key)
         if call is None:
-            checked = Call(self.engine, self._program, dict(zip(args, values, strict=True)))
+            checked = self._check(dict(zip(args, values, strict=True)))
             call = remember(self._calls, key, checked, MAX_CALLS)
         queue = stream.queue
         with queue.lock:
@@ -66,6 +67,18 @@ class Primitive:
                     queue.hold(values, call.nbytes)
         if self._is_verbose:
             verbose.log("exec", self._program, call.descs, start)
+
+    def _check(self, args: Mapping[str, Argument]) -> Call:
+        """A framework's arrays come at ever new addresses, but seldom in a new form."""
+        device, addresses, form = self.engine.device, {}, []
+        for name, argument in args.items():
+            addresses[name], rest = locate(argument)
+            unit = device.scratch_alignment if name == "scratchpad" else device.alignment
+            form.append((name, rest, addresses[name] % unit))
+        like = self._forms.get(key := tuple(form))
+        if like and (call := like.moved(addresses)):
+            return call
+        return remember(self._forms, key, Call(self.engine, self._program, args), MAX_CALLS)
 
     def __repr__(self) -> str:
         return f"<Primitive {self._program.operation.name} {self.impl}>"

@@ -285,3 +285,15 @@ def test_inputs_are_left_as_they_were(call):
         before = [memory.read_bytes() for memory in inputs]
         pd.create().execute(call.stream, args)
         assert all(map(np.array_equal, before, (memory.read_bytes() for memory in inputs)))
+
+
+def test_arrays_of_a_known_form_are_checked_for_overlap_at_each_address(cpu):
+    desc, stream = od.MemoryDesc((8,), "f32"), od.Stream(cpu)
+    double = od.reorder_pd(cpu, desc, desc, od.Attr(scales={"src": od.Scales()})).create()
+    block = np.arange(32, dtype="f4")
+    for src, dst in ((0, 8), (24, 16)):
+        args = {"src": block[src : src + 8], "dst": block[dst : dst + 8], "src_scales": 2.0}
+        double.execute(stream, args)
+        assert (args["dst"] == 2 * np.arange(src, src + 8)).all()
+    with pytest.raises(od.InvalidArgument, match="overlaps"):
+        double.execute(stream, {"src": block[1:9], "dst": block[8:16], "src_scales": 2.0})
