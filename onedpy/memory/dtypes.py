@@ -67,11 +67,15 @@ class DataType(StrEnum):
     @cached_property
     def max(self) -> float:
         """The largest finite value."""
+        if self.is_integer:
+            return float((1 << (self.bits - (self[0] == "s"))) - 1)
         return float(self._info.max)
 
     @cached_property
     def min(self) -> float:
         """The lowest finite value."""
+        if self.is_integer:
+            return self.max + 1 - (1 << self.bits)
         return float(self._info.min)
 
     @cached_property
@@ -90,7 +94,7 @@ class DataType(StrEnum):
 
     @property
     def _info(self) -> Any:
-        return (self._library.iinfo if self.is_integer else self._library.finfo)(self.numpy)
+        return self._library.finfo(self.numpy)
 
     @property
     def _library(self) -> Any:
