@@ -58,12 +58,12 @@ class CompiledMatmul(Compiled[Matmul]):
         is not so, and for dynamic scales, which span panels, a reorder comes before or after."""
         before: list[Step] = []
         after: list[Step] = []
-        if not _has_plain_rows(src := problem.src.data):
+        if not has_plain_rows(src := problem.src.data):
             copy = Operand.book(scratch, "src", MemoryDesc(src.dims, src.dtype))
             before = reorder.steps(self.isa, Reorder(src=Quantized(src), dst=Quantized(copy)))
             problem = replace(problem, src=replace(problem.src, data=copy))
         dst = problem.dst
-        if problem.dynamic or dst.dtype.bits == 4 or not _has_plain_rows(dst.data):
+        if problem.dynamic or dst.dtype.bits == 4 or not has_plain_rows(dst.data):
             is_exact = problem.arithmetic is problems.Arithmetic.INTEGER
             desc = MemoryDesc(dst.desc.dims, DataType.s32 if is_exact else DataType.f32)
             values = Quantized(Operand.book(scratch, "values", desc))
@@ -73,7 +73,7 @@ class CompiledMatmul(Compiled[Matmul]):
         return [*before, Builder(self.isa, problem).step(scratch), *after]
 
 
-def _has_plain_rows(operand: Operand) -> bool:
+def has_plain_rows(operand: Operand) -> bool:
     desc = operand.desc
     if desc.strides is None or desc.padded_dims != desc.dims:
         return False

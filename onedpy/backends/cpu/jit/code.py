@@ -257,7 +257,7 @@ class Code:
         return Value(self, element(number)).splat(lanes)
 
     def constants(self, numbers: Sequence[float], element: Type) -> Value:
-        return Value(self, vector(element, len(numbers))(list(numbers)))
+        return Value(self, vector(element, len(numbers))([element(n) for n in numbers]))
 
     def index(self, value: Index) -> Value:
         return value if isinstance(value, Value) else self.constant(value, I64)

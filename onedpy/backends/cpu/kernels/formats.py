@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from onedpy.backends.cpu.isa import AVX2, AVX512, PORTABLE
 from onedpy.backends.cpu.jit.code import F16, F32, F64, I8, I16, I32, Type, Value, integer
@@ -31,6 +30,12 @@ _MINIFLOATS = {
     DataType.f8_e5m2fnuz: Minifloat(2, 16, 0x80, has_negative_zero=False),
     DataType.f8_e4m3fnuz: Minifloat(3, 8, 0x80, has_negative_zero=False),
     DataType.f4_e2m1: Minifloat(1, 1, None),
+}
+_F4_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_NIBBLES: dict[DataType, Sequence[float]] = {
+    DataType.u4: range(16),
+    DataType.s4: (*range(8), *range(-8, 0)),
+    DataType.f4_e2m1: (*_F4_SIZES, *(-size for size in _F4_SIZES)),
 }
 
 
@@ -73,8 +78,7 @@ def decode_element(words: Value, position: int, dtype: DataType, zero: Value | N
 
 def _look_up(permute: str, raw: Value, dtype: DataType) -> Value:
     """Index a register that holds the type's first values, one in each lane."""
-    values = np.arange(raw.lanes, dtype=np.uint8).view(dtype.numpy).astype(np.float32)
-    table = raw.code.constants(values.tolist(), F32)
+    table = raw.code.constants(_NIBBLES[dtype][: raw.lanes], F32)
     return raw.code.intrinsic(permute, table.type, table, raw)
 
 

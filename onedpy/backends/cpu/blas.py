@@ -1,0 +1,74 @@
+"""Large f32 products with nothing to fuse and no packed weights: NumPy's BLAS does them best."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onedpy.backends.cpu import isa
+from onedpy.backends.cpu.matmul import Builder, has_plain_rows
+from onedpy.memory import host
+from onedpy.memory.dtypes import Array, DataType
+from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives.operand import Operand
+from onedpy.primitives.plan import Addresses, Plan, Step, require
+from onedpy.primitives.problem import Matmul
+from onedpy.runtime import threads
+from onedpy.runtime.device import Device, Launch
+
+SMALLEST_DIM = 512
+
+
+class BlasMatmul(Plan[Device, Matmul]):
+    name = "blas"
+
+    def __init__(self, device: Device, problem: Matmul) -> None:
+        super().__init__(device, problem)
+        src, weights, dst = (t.data for t in (problem.src, problem.weights, problem.dst))
+        is_bare = problem.operands == (src, weights, dst) and not problem.stages
+        require(is_bare, "it has attributes, a bias or experts")
+        require(all(o.dtype is DataType.f32 for o in problem.operands), "it is not all f32")
+        require(all(o.desc.is_concrete for o in problem.operands), "it has 'any' or runtime dims")
+        require(min(problem.m, problem.n, problem.k) >= SMALLEST_DIM, "it is not large")
+        either_way = weights, Operand(weights.name, weights.desc.mT)
+        is_plain = has_plain_rows(src) and has_plain_rows(dst)
+        is_plain &= any(map(has_plain_rows, either_way))
+        is_plain &= not (src.desc.overlaps_itself or weights.desc.overlaps_itself)
+        require(is_plain, "its layouts are not plain")
+        is_ordered = problem.attr.deterministic or problem.attr.batch_invariant
+        require(not is_ordered, "a BLAS orders its sums as it likes")
+
+    def schedule(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
+        return [Gemm(problem, Builder(isa.available()[0], problem).step(scratch))]
+
+
+@dataclass(frozen=True)
+class Gemm(Step):
+    """The compiled step stands in where NumPy would copy, or would ignore the thread count."""
+
+    problem: Matmul
+    compiled: Step
+
+    def prepare(self) -> None:
+        self.compiled.prepare()
+
+    def bind(self, addresses: Addresses) -> Launch:
+        compiled, processors = self.compiled.bind(addresses), threads.processors()
+        src, weights, dst = (_view(o, addresses[o.name]) for o in self.problem.operands)
+        if not all(array.flags.aligned for array in (src, weights, dst)):
+            return compiled
+
+        def launch(native: object) -> object:
+            if threads.get_num_threads() != processors:
+                return compiled(native)
+            with np.errstate(all="ignore"):
+                return np.matmul(src, weights, out=dst)
+
+        return launch
+
+
+def _view(operand: Operand, address: int) -> Array:
+    strides = [4 * axis.stride for axis in operand.desc.axes]
+    return host.array_at(address, operand.dims, strides, itemsize=4).view(np.float32)
