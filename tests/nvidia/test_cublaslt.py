@@ -170,6 +170,27 @@ def test_the_rest_of_an_epilogue_starts_from_f32():
     assert (call.epilogue, call.d.dtype, size) == ("RELU_BIAS", "f32", 24 * 48 * 4)
 
 
+@pytest.mark.parametrize("dst", ["f32", "bf16"])
+def test_an_operand_that_may_be_dst_is_not_the_bias(dst):
+    """Some algorithms store the product, and only then read the bias."""
+    case = Matmul(f"bf16:bf16:{dst}", post_ops=[Binary("add", Param((0, 1), dst))])
+    (call,), _ = calls(HOPPER, case, "1x64:64x48")
+    assert call.epilogue == "DEFAULT" or call.d.dtype != dst
+
+
+@pytest.mark.parametrize(
+    ("case", "shape"),
+    [
+        (Matmul("f16:f16:f16", "bca:acb:abc"), "3x{}x64:1x64x48"),
+        (Matmul("f16:f16:f16", post_ops=[Binary("add", Param(1, "f16"))]), "{}x64:64x48"),
+    ],
+)
+def test_scratch_never_shrinks_as_m_grows(case, shape):
+    case = case.but(runtime="M")
+    sizes = [calls(HOPPER, case, shape.format(m))[1] for m in (1, 2, 3, 50)]
+    assert sizes == sorted(sizes)
+
+
 def test_approximate_gelu_is_kept_from_f32():
     (call,), _ = calls(HOPPER, Matmul("f32:f32:f32", bias=Param(-1), post_ops=[GELU]), ALIGNED)
     assert call.epilogue == "BIAS"

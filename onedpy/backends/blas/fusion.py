@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from onedpy.backends.blas.gemm import Epilogue, stride
-from onedpy.primitives.epilogue import Accumulate, Activate, Combine, Stage
+from onedpy.primitives.epilogue import Accumulate, Activate, Combine, Stage, operands
 from onedpy.primitives.operand import Operand
 
 
@@ -21,6 +21,20 @@ def prefixes(stages: Sequence[Stage], dst: Operand, extents: tuple[int, int]) ->
     return found
 
 
+def may_be_dst(operand: Operand, dst: Operand) -> bool:
+    """Whether the caller may pass dst itself. Only C is sure to be read before D is written."""
+    return _is_like_dst(operand, dst) and operand.desc == dst.desc
+
+
+def may_become_dst(stages: Sequence[Stage], dst: Operand) -> bool:
+    """Whether `may_be_dst` could hold for an operand only while a runtime dim is 1."""
+    return any(_is_like_dst(o, dst) and o.dims != dst.dims for o in operands(stages))
+
+
+def _is_like_dst(operand: Operand, dst: Operand) -> bool:
+    return operand.name.startswith("post_op") and operand.dtype is dst.dtype
+
+
 def _extend(
     so_far: Epilogue, stage: Stage, dst: Operand, extents: tuple[int, int]
 ) -> Epilogue | None:
@@ -32,6 +46,9 @@ def _extend(
     if so_far.activation:
         return None
     match stage:
+        case Combine(alg, operand) if may_be_dst(operand, dst):
+            if alg == "add" and can_be_c(operand):
+                return replace(so_far, addend=operand.name, beta=1.0)
         case Combine("mul", scales) if not (so_far.addend or so_far.bias):
             is_scalar = _is_vector(scales, -1, 1)
             if not so_far.b_scales and (is_scalar or _is_vector(scales, -2, m)):

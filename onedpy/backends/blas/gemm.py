@@ -69,6 +69,8 @@ class Gemm:
     """The names of A's and B's, laid out as the mode asks."""
     address_alignment: int = 16
     """The bytes that the addresses of A, B, C and D are multiples of."""
+    split_bytes: int = 0
+    """What a split along K may need, however the batch is spread over columns and calls."""
 
     @property
     def m(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -62,10 +63,7 @@ class BlasMatmul(Plan[Dev, Matmul]):
 
     def workspace_limit(self, gemm: Gemm) -> int:
         """The most workspace that the library's heuristic may count on."""
-        if not self.is_runtime:
-            return max_workspace()
-        tiles = round_up(gemm.m, TILE) * round_up(gemm.n, TILE) * gemm.batch
-        return min(max_workspace(), DataType.f32.nbytes(SPLITS * tiles))
+        return min(max_workspace(), gemm.split_bytes) if self.is_runtime else max_workspace()
 
     def book_workspace(self, scratch: Scratchpad, gemm: Gemm, needed: int) -> str:
         """What the algorithm needs; with runtime dims the limit, which never shrinks with them."""
@@ -229,6 +227,8 @@ class BlasMatmul(Plan[Dev, Matmul]):
         assert a and b and d
         scales = (inputs[2].name, inputs[3].name) if inputs[2:] else None
         gemm = Gemm(staging.shapes.mode, a, b, d, epilogue=epilogue, block_scales=scales)
+        tiles = round_up(gemm.m, TILE) * round_up(gemm.n, TILE) * math.prod(dst.dims[:-2])
+        gemm = replace(gemm, split_bytes=DataType.f32.nbytes(SPLITS * tiles))
         gemm, shifts = batch.arrange(gemm, operands)
         steps = self.call(gemm, staging.scratch.nested(name))
         staging.steps += [batch.Shifted(step, shift) for shift in shifts for step in steps]
@@ -257,6 +257,8 @@ def _unsettled(mode: Mode, declared: Matmul, problem: Matmul) -> set[int]:
         or (slow.view(role, operand) and not fast.view(role, operand))
         for role, operand in enumerate((flipped(problem.weights.data), problem.src.data))
     )
+    if fusion.may_become_dst(declared.stages, declared.dst.data):
+        return roles | {D}
     # What a library fuses depends on the alignment of the inputs too.
     return roles | {D} if problem.stages and (roles or is_misaligned) else roles
 
