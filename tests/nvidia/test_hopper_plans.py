@@ -11,11 +11,13 @@ from onedpy.backends.nvidia.hopper.launch import Multiply
 from onedpy.backends.nvidia.hopper.source import ARCH
 from onedpy.backends.nvidia.hopper.tensor_map import Matrices
 from onedpy.backends.nvidia.hopper.tiling import candidates
+from onedpy.memory.scratchpad import Scratchpad
 from tests.nvidia.hopper_cases import EXPERTS, FP8, LAYERS, LOOPS, PLANNER, W4A16, W8A8
-from tests.support import Matmul, Param
+from tests.support import Binary, Matmul, Param
 
 ELF = b"\x7fELF"
 SHARED_LIMIT = 227 << 10
+RESIDUAL = Matmul("bf16:bf16:bf16", "ab:ba:ab", post_ops=[Binary("add", Param((0, 1), "bf16"))])
 
 
 def schedule(case, shape):
@@ -66,6 +68,25 @@ def test_aligned_operands_take_one_launch_and_no_scratch(case):
 @pytest.mark.parametrize("name", ["dynamic_dst", "dynamic_64", "dynamic_128"])
 def test_scales_of_groups_within_a_row_come_out_of_the_same_launch(name):
     assert len(schedule(LAYERS[name].but(runtime="M"), "33x64:64x72").steps) == 1
+
+
+@pytest.mark.parametrize("dst", ["f16", "bf16"])
+def test_a_dynamic_16_bit_dst_is_left_to_the_reorder_that_saturates_it(dst):
+    case = LAYERS["dynamic_dst"].but(types=f"s8:s8:{dst}")
+    assert not kernel(case, "33x64:64x64").source.problem.dynamic
+
+
+def test_a_residual_is_not_taken_for_a_bias_when_there_is_one_row():
+    assert RESIDUAL.pd(PLANNER, "1x64:64x64").impl == "cuda:sm90"
+
+
+@pytest.mark.parametrize(("m", "k"), [(1, 64), (5, 13)])
+def test_no_runtime_shape_is_handed_to_cublaslt(m, k):
+    """Its scratch could be more than a larger shape has."""
+    program = RESIDUAL.but(runtime="MK").pd(PLANNER, f"{m}x{k}:{k}x64")._program
+    descs = program.operation.bind(program.descs, {"src": od.MemoryDesc((m, k), "bf16")})
+    steps = program.plan.schedule(program.operation.lower(descs), Scratchpad())
+    assert isinstance(steps[-1], Multiply)
 
 
 def test_any_weights_need_no_copy_when_k_is_odd():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onedpy.backends.blas.fusion import may_be_dst
 from onedpy.backends.nvidia.hopper.method import FP8, HALVES
 from onedpy.backends.nvidia.hopper.tensor_map import is_addressable
 from onedpy.memory.dtypes import DataType
@@ -29,6 +30,8 @@ def _fuses(problem: Matmul) -> bool:
     stages = list(problem.epilogue)
     match stages:
         case [Combine("add", bias), *_] if bias.dtype is problem.dst.dtype and not bias.varies(-2):
+            if may_be_dst(bias, problem.dst.data):
+                return False
             del stages[0]
     match stages:
         case [] | [Activate("relu", 0.0)] | [Activate("gelu_tanh")]:

@@ -193,7 +193,7 @@ def computes_scales(problem: Matmul) -> bool:
     )
     is_plain = all(o.desc.strides and o.desc.padded_dims == o.dims for o in problem.outputs)
     return (
-        dst.dtype.bits in (8, 16)
+        dst.dtype.bits == 8  # a wider float would have to be saturated after the division
         and 8 <= scales.dtype.bits <= 32
         and is_in_runs
         and is_plain

@@ -40,6 +40,7 @@ class HopperMatmul(Plan[CudaDevice, Matmul]):
     name = "sm90"
     tiling: Tiling | None = None
     """Overrides the cost model."""
+    _is_deferred: bool | None = None
 
     def __init__(self, device: CudaDevice, problem: Matmul) -> None:
         super().__init__(device, problem)
@@ -87,8 +88,13 @@ class HopperMatmul(Plan[CudaDevice, Matmul]):
         return replace(Method.of(problem), joins_slabs=bool(scales and scales.group(-1) > SLAB))
 
     def _check_turn(self, problem: Matmul) -> None:
-        is_theirs = suits_cublaslt(problem, self.problem.m)
-        require(not is_theirs, "cuBLASLt is at least as fast at this problem")
+        require(not self._suits_cublaslt(problem), "cuBLASLt is at least as fast at this problem")
+
+    def _suits_cublaslt(self, problem: Matmul) -> bool:
+        """The first shape decides for all: cuBLASLt could need more scratch for a smaller one."""
+        if self._is_deferred is None:
+            self._is_deferred = suits_cublaslt(problem, self.problem.m)
+        return self._is_deferred
 
     def _choose(self, method: Method, shape: Shape) -> tuple[Tiling, tuple[Tiling, ...]]:
         """The tiling for this shape, and those to keep ready for other values of M."""
@@ -168,7 +174,7 @@ class SecondChoice(HopperMatmul):
     name = "sm90_second"
 
     def _check_turn(self, problem: Matmul) -> None:
-        require(suits_cublaslt(problem, self.problem.m), "it is the same kernel as cuda:sm90")
+        require(self._suits_cublaslt(problem), "it is the same kernel as cuda:sm90")
 
 
 def _shape(problem: Matmul) -> Shape:
