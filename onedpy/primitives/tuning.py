@@ -48,6 +48,8 @@ def _candidates(default: Program, wanted: str) -> Iterator[Program]:
     # A choice made at one M would change a row's bits between primitives for different Ms.
     if operation.attr.batch_invariant or not default.nominal.steps:
         return
+    if default.nominal_descs["dst"].overlaps_itself:  # fixed strides, with room only for less
+        return
     plans = [default.plan]
     problem = operation.lower(default.descs)
     for implementation in device.implementations(problem.kind):

@@ -121,6 +121,13 @@ def test_tuning_changes_neither_descriptors_nor_results(engine, case):
     trial.run(pd, primitive)
 
 
+def test_tuning_a_runtime_dim_that_fixed_strides_keep_small(engine):
+    src, weights = od.MemoryDesc((8, 16), "bf16"), od.MemoryDesc((16, od.RUNTIME), "bf16", "ba")
+    dst = od.MemoryDesc((8, od.RUNTIME), "f32", strides=(32, 1))
+    pd = od.matmul_pd(engine, src, weights, dst)
+    assert pd.create(tune=True).impl == pd.impl
+
+
 @pytest.mark.parametrize("setting", ["1", "0"])
 def test_verbose_logs_each_creation_and_execution(engine, monkeypatch, caplog, setting):
     monkeypatch.setenv("ONEDPY_VERBOSE", setting)
