@@ -38,7 +38,8 @@ def adopt(engine: Engine, name: str, value: Any) -> Argument:
     """Enough about a value to recognise it again, as cheaply as that can be had."""
     if isinstance(value, Memory):
         return value
-    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+    is_tensor = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    if is_tensor:
         # Asking PyTorch directly takes a tenth of the time that DLPack does.
         with contextlib.suppress(RuntimeError):  # no storage: DLPack will say so
             place = value.data_ptr(), value.shape, value.stride(), value.device
