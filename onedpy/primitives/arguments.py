@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import numbers
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -50,7 +50,7 @@ def adopt(engine: Engine, name: str, value: Any) -> Argument:
     return Foreign(view, view._replace(owner=None))
 
 
-def locate(argument: Argument) -> tuple[int, Hashable]:
+def locate(argument: Argument) -> tuple[int, tuple[Any, ...]]:
     """An argument's address, and its form: all else that is checked."""
     if isinstance(argument, Foreign):
         return argument.call_key[0], argument.call_key[1:]
