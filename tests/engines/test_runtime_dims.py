@@ -139,3 +139,12 @@ def test_library_scratch_grows_under_queued_work(engine, stream, case):
             primitive.execute(stream, args)
         for trial, (_, buffers) in zip(trials, bound, strict=True):
             trial.verify(buffers)
+
+
+def test_scratch_for_dynamic_scales_grows_past_the_end_of_a_group(engine):
+    src, dst = (od.MemoryDesc((od.RUNTIME, 64), dtype) for dtype in ("f32", "s8"))
+    attr = od.Attr(scales={"dst": od.Scales(3, groups=(512, 1), dynamic=True)})
+    for pd in implementations(od.reorder_pd(engine, src, dst, attr)):
+        actual = (od.MemoryDesc((m, 64), "f32") for m in (1, 256, 257, 512, 513, 1025))
+        sizes = [pd.desc("scratchpad", src=desc).size for desc in actual]
+        assert sizes == sorted(sizes), pd.impl

@@ -88,7 +88,8 @@ def scales_only(
     # Few, large groups would leave the device idle: take the maxima of pieces, then theirs.
     pieces = list(extents)
     for d in dims_by_stride(dst):
-        if not scales.varies(d):
+        # A dim that is one group only for now stays whole, or a longer one could need less scratch.
+        if not scales.varies(d) and scales.group(d) == 1:
             pieces[d] = min(extents[d], room)
         room = max(room // pieces[d], 1)
     wide = DataType.f64 if problem.arithmetic is Arithmetic.DOUBLE else DataType.f32
