@@ -135,7 +135,7 @@ def test_runtime_dims(engine):
 def test_batch_invariant_rows_have_the_same_bits_in_every_tiling(engine, case):
     trial = Trial(engine, case.but(options={"batch_invariant": True}), "40x2048:2048x136")
     pd = trial.pd("sm90")
-    by_rows = {t.rows: t for t in candidates(method_of(case)) if t.split == 1}
+    by_rows = {t.rows: t for t in candidates(method_of(case)) if t.split == 1 and not t.by_warp}
     first, *others = (trial.run(pd, with_tiling(pd, t))["dst"] for t in by_rows.values())
     for other in others:
         np.testing.assert_array_equal(other, first)

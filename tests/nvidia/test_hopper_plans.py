@@ -119,6 +119,12 @@ def test_batch_invariant_floats_never_split_k():
     assert kernel(FP8.but(options={"batch_invariant": True}), shape).tiling.split == 1
 
 
+def test_few_rows_multiply_by_warp_unless_batch_invariant():
+    shape = "1x4096:4096x4096"
+    assert kernel(W4A16, shape).tiling.by_warp
+    assert not kernel(W4A16.but(options={"batch_invariant": True}), shape).tiling.by_warp
+
+
 def test_batch_dims_fold_into_planes():
     desc = od.MemoryDesc((3, 1, 2, 5, 32), "s8", strides=(480, 7, 192, 32, 1))
     matrices = Matrices.of_src(desc)

@@ -19,6 +19,8 @@ L2_RATE_IN_STEP = 20000
 
 MMA_CYCLES = {Loop.DIRECT: (16, 11), Loop.PROMOTED: (9, 31), Loop.PACKED: (20, 20)}
 """What a wgmma costs beside half a cycle a row, and what it adds with no other warpgroup there."""
+WARP_MMA_CYCLES = (9, 10, 4)
+"""What widening an operand costs, each eight rows beside that, and the same addition when alone."""
 EPILOGUE_RATE = 7
 """In elements a cycle."""
 START_CYCLES = 3350
@@ -41,12 +43,17 @@ def cycles(tiling: Tiling, shape: Shape, sms: int) -> float:
     rows = min(tiling.rows, shape.m)
 
     beside, exposed = MMA_CYCLES[method.loop]
+    each = tiling.rows / 2 + beside
+    if tiling.by_warp:
+        widening, eight_rows, exposed = WARP_MMA_CYCLES
+        typical_rows = ceil_div(shape.m, matrices) if shape.is_grouped else shape.m
+        each = widening + eight_rows * ceil_div(min(tiling.rows, typical_rows), 8)
     is_alone = tiling.warpgroups * min(turns, tiling.resident) == 1
     mmas = tiling.warpgroups * tiling.atoms * ATOM_BYTES // MMA_BYTES
     src_bytes = tiling.atoms * rows * ATOM_BYTES
     l2_rate = L2_RATE_IN_STEP if turns == 1 else L2_RATE
     limits = (
-        turns * steps * mmas * (tiling.rows / 2 + beside + exposed * is_alone),
+        turns * steps * mmas * (each + exposed * is_alone),
         turns * steps * (tiling.weights_bytes + src_bytes) / SM_RATE,
         blocks * steps * (tiling.weights_bytes + src_bytes / tiling.share) / l2_rate,
         method.weights.nbytes(matrices * shape.n * shape.k) / DRAM_RATE,

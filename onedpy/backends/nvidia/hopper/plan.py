@@ -26,10 +26,10 @@ from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.plan import Plan, Step, dispatch, require
 from onedpy.primitives.problem import Arithmetic, Matmul, Reorder
 
-MAX_DIM = 2**29
+MAX_DIM = 2**27
 MAX_TILES = 2**30
 """These keep TMA's coordinates and the kernel's counters within 32 bits."""
-MENU_ROWS = (16, 32, 64, 128, 256, 512, 4096)
+MENU_ROWS = (8, 16, 32, 64, 128, 256, 512, 4096)
 """A primitive with runtime M keeps the best tiling for each of these, and picks among them."""
 TUNED_VARIANTS = 6
 
@@ -106,9 +106,9 @@ class HopperMatmul(Plan[CudaDevice, Matmul]):
         return min(menu, key=lambda t: cycles(t, shape, self.device.multiprocessors)), menu
 
     def _ranked(self, method: Method, shape: Shape) -> list[Tiling]:
-        # A split of K changes how floats round, and whether it pays depends on M.
-        may_split = self.problem.is_integer or not self.problem.attr.batch_invariant
-        return _ranked(method, shape, self.device.multiprocessors, may_split)
+        # A split of K or another instruction changes how floats round, and M decides what pays.
+        may_vary = self.problem.is_integer or not self.problem.attr.batch_invariant
+        return _ranked(method, shape, self.device.multiprocessors, may_vary)
 
     def _stage_src(
         self, src: Quantized, method: Method, scratch: Scratchpad
@@ -182,6 +182,6 @@ def _shape(problem: Matmul) -> Shape:
 
 
 @lru_cache(1024)
-def _ranked(method: Method, shape: Shape, sms: int, may_split: bool) -> list[Tiling]:
-    allowed = (t for t in candidates(method) if may_split or t.split == 1)
+def _ranked(method: Method, shape: Shape, sms: int, may_vary: bool) -> list[Tiling]:
+    allowed = (t for t in candidates(method) if may_vary or (t.split == 1 and not t.by_warp))
     return sorted(allowed, key=lambda tiling: cycles(tiling, shape, sms))

@@ -58,6 +58,7 @@ class Source:
                 _mma(self.method, tiling.mma_rows),
                 *map(_file, ("tiles", "ring", "sums", "operands")),
                 parameters,
+                _file("widen") if self.method.loop is Loop.PACKED else "",
                 _file(f"multiply_{self.method.loop}"),
                 epilogue,
                 *map(_file, ("epilogue", "matmul")),
@@ -117,6 +118,7 @@ class Source:
             "TILE_ROWS": tiling.rows,
             "MMA_ROWS": tiling.mma_rows,
             "CHUNK_ROWS": chunk_rows,
+            "BY_WARP": tiling.by_warp,
             "ATOMS": tiling.atoms,
             "STAGES": tiling.stages,
             "GROUP_K": tiling.group_k,
@@ -169,7 +171,7 @@ class Source:
         )
 
     def _parameter(self, name: str, operand: Operand | None, default: int) -> str:
-        """In two functions, so that a kernel need not wait for a load when it starts it."""
+        """In steps, so that a kernel need not wait for a load when it starts it."""
         offset, fetched, value = "0", "0", str(default)
         if operand:
             offset = str(self.arguments.offset(operand, "at.row", "at.column"))

@@ -46,10 +46,13 @@ class Tiling:
     """Blocks that fit on a multiprocessor at once."""
     atoms: int = 1
     """Of K in one stage."""
+    by_warp: bool = False
+    """Whether the packed loop multiplies by each warp's mma, and not by wgmma."""
 
     def __str__(self) -> str:
         tile = f"{self.rows}x{self.columns}x{self.stage_k}"
-        return f"{tile} share {self.share} split {self.split} resident {self.resident}"
+        blocks = f"share {self.share} split {self.split} resident {self.resident}"
+        return f"{tile} {blocks}" + " by warp" * self.by_warp
 
     @property
     def columns(self) -> int:
@@ -157,6 +160,8 @@ def candidates(method: Method) -> tuple[Tiling, ...]:
         Tiling(method, 2, 256),
         *(Tiling(method, 2, rows, share=2) for rows in (128, 192, 256)),
     ]
+    if method.loop is Loop.PACKED and method.weights.bits == 4:
+        found += [replace(tiling, by_warp=True) for tiling in found if tiling.rows == 16]
     if method.joins_slabs:
         found = list(dict.fromkeys(replace(t, warpgroups=2, resident=1) for t in found))
     return tuple(t for t in found if t.stages >= MIN_STAGES and t.panel_steps)
