@@ -108,7 +108,12 @@ class Run:
             shape[:2], dtype=TORCH_TYPES[self.pd.desc("dst").dtype], device="cuda"
         )
         self.args["dst"] = self.memory("dst", self.dst)
-        self.weights = [self.memory("weights", copy) for copy in rotated(self.packed_weights())]
+        parameters = {name: t for name, t in self.stored.items() if name.startswith("weights_")}
+        self.weights = [
+            {"weights": self.memory("weights", copy)}
+            | {name: self.memory(name, tensor.clone()) for name, tensor in parameters.items()}
+            for copy in rotated(self.packed_weights())
+        ]
         self.expected = self.reference()
 
     def memory(self, name, tensor):
@@ -159,7 +164,7 @@ class Run:
     def calls(self, primitive=None):
         """One for each copy of the weights, once the result has proved right."""
         execute = (primitive or self.pd.create()).execute
-        calls = [partial(execute, self.stream, self.args | {"weights": w}) for w in self.weights]
+        calls = [partial(execute, self.stream, self.args | w) for w in self.weights]
         self.dst.view(torch.uint8).fill_(255)
         calls[-1]()
         result, tolerance = self.dst.float(), TOLERANCE
