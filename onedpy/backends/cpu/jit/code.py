@@ -16,7 +16,7 @@ from llvmlite import ir
 from onedpy.backends.cpu.isa import Isa
 
 Type: TypeAlias = Any
-I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 POINTER, VOID = I8.as_pointer(), ir.VoidType()
 CACHE_LINE = 64
