@@ -6,7 +6,7 @@
 >>> od.matmul(np.ones((1, 4), "i1"), np.ones((4, 2), "i1"), scales={"src": 0.5})
 array([[2., 2.]], dtype=float32)
 
-For more control, describe a problem with `matmul_pd`, `reorder_pd`, `eltwise_pd` or `binary_pd`,
+For more control, describe a problem with `matmul_pd`, `reorder_pd` or another `*_pd` function,
 create its `Primitive` once, and execute that on a `Stream`. `onedpy.torch` quantises whole models.
 """
 
@@ -23,9 +23,13 @@ from onedpy.memory.memory import Memory
 from onedpy.primitives.attr import Attr, Scales, ZeroPoints
 from onedpy.primitives.binary import binary_pd
 from onedpy.primitives.eltwise import eltwise_pd
-from onedpy.primitives.matmul import grouped_matmul_pd, matmul_pd
+from onedpy.primitives.gather import gather_pd
+from onedpy.primitives.grouped_matmul import grouped_matmul_pd
+from onedpy.primitives.matmul import matmul_pd
 from onedpy.primitives.post_ops import Binary, Eltwise, PRelu, Select, Sum
 from onedpy.primitives.reorder import reorder_pd
+from onedpy.primitives.route import route_pd
+from onedpy.primitives.top_k import top_k_pd
 from onedpy.runtime.engine import Engine, engines
 from onedpy.runtime.threads import get_num_threads, set_num_threads
 
@@ -59,6 +63,7 @@ __all__ = [
     "dequantize",
     "eltwise_pd",
     "engines",
+    "gather_pd",
     "get_num_threads",
     "grouped_matmul_pd",
     "matmul",
@@ -66,5 +71,7 @@ __all__ = [
     "quantize",
     "reorder",
     "reorder_pd",
+    "route_pd",
     "set_num_threads",
+    "top_k_pd",
 ]

@@ -65,6 +65,30 @@ def bind(
     return verbose.logged(launches, resolved, descs) if verbose.is_enabled() else launches
 
 
+def bind_jointly(
+    executions: Sequence[tuple[ResolvedOperation, Mapping[str, Bound]]],
+) -> list[Launch] | None:
+    """One launch for independent executions on the same src, or None if there is none that pays.
+
+    The arguments must all be aligned tensors.
+    """
+    siblings, logs = [], []
+    for resolved, arguments in executions:
+        tensors = {name: bound.desc for name, bound in arguments.items() if bound.desc}
+        descs = resolved.operation.actual_descs(resolved.descs, tensors)
+        steps, _ = resolved.schedule(descs)
+        if len(steps) != 1:
+            return None
+        siblings.append((steps[0], {name: bound.address for name, bound in arguments.items()}))
+        logs.append((resolved, descs))
+    if (joint := siblings[0][0].joint_launches(siblings)) is None:
+        return None
+    launches = list(joint)
+    for resolved, descs in logs if verbose.is_enabled() else ():
+        launches = verbose.logged(launches, resolved, descs)
+    return launches
+
+
 def book(scratch: Scratchpad, name: str, size: int) -> Address:
     """Reserve bytes in an execution's scratch."""
     return SCRATCH + scratch.bookings[scratch.book(name, size)].offset

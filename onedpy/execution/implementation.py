@@ -51,6 +51,13 @@ class Step(ABC):
     def launches(self, addresses: Addresses) -> Sequence[Launch]:
         """Describe the step's launches, compiling whatever they still lack."""
 
+    def joint_launches(self, siblings: Sequence[tuple[Step, Addresses]]) -> Sequence[Launch] | None:
+        """One kernel's launch for several steps, of which this is the first, if that pays.
+
+        The steps have the same "src", and none reads what another writes.
+        """
+        return None
+
 
 class PythonStep(Step):
     """A step whose library can be called only from Python, with actual addresses."""

@@ -105,7 +105,8 @@ def _sample(
 ) -> Memory:
     desc = resolved.nominal_descs[name]
     if name == "offsets":
-        rows, experts = resolved.nominal_descs["src"].dims[0], desc.dims[0]
+        descs = resolved.nominal_descs
+        rows, experts = descs.get("src_rows", descs["src"]).dims[0], desc.dims[0]
         return Memory(desc, engine).write(np.arange(1, experts + 1) * rows // experts)
     count, dtype = min(desc.span, POOL), desc.dtype
     if name.endswith("_scales"):

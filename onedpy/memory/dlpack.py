@@ -23,6 +23,7 @@ _LEGACY_STREAM = 1
 """DLPack's name for CUDA's stream 0."""
 _READ_ONLY, _IS_COPIED = 1, 2
 _TYPE_CODES = {
+    DataType.s64: 0,
     DataType.s32: 0,
     DataType.s8: 0,
     DataType.u8: 1,

@@ -20,7 +20,7 @@ class DataType(StrEnum):
 
     f8_e4m3 and f8_e5m2 are the OCP formats, and their fnuz variants those of AMD's MI300. e8m0 is
     the power-of-two scale of the MX formats. s4, u4 and f4_e2m1 are packed two to a byte, with the
-    even element in the low nibble.
+    even element in the low nibble. s64 is only for indices.
 
     >>> import onedpy as od
     >>> dtype = od.DataType.of("int8")
@@ -38,6 +38,7 @@ class DataType(StrEnum):
     f8_e5m2fnuz = "f8_e5m2fnuz"
     f4_e2m1 = "f4_e2m1"
     e8m0 = "e8m0"
+    s64 = "s64"
     s32 = "s32"
     s8 = "s8"
     u8 = "u8"
@@ -51,7 +52,7 @@ class DataType(StrEnum):
     def of(dtype: object) -> DataType:
         """The type for our name ("s8"), NumPy's ("int8"), or a NumPy, ml_dtypes or PyTorch dtype.
 
-        Raises InvalidArgument for a type that onedpy lacks, such as int64.
+        Raises InvalidArgument for a type that onedpy lacks, such as int16.
         """
         if isinstance(dtype, str):
             found = _BY_NAME.get(dtype)
@@ -71,7 +72,7 @@ class DataType(StrEnum):
 
     @cached_property
     def is_integer(self) -> bool:
-        """Whether the type is s32, s8, u8, s4 or u4."""
+        """Whether the type is s64, s32, s8, u8, s4 or u4."""
         return self[0] in "su"
 
     @cached_property
@@ -136,6 +137,7 @@ _NUMPY_NAMES = {
     "f8_e5m2fnuz": "float8_e5m2fnuz",
     "f4_e2m1": "float4_e2m1fn",
     "e8m0": "float8_e8m0fnu",
+    "s64": "int64",
     "s32": "int32",
     "s8": "int8",
     "u8": "uint8",
@@ -154,6 +156,8 @@ def convert(values: Array, dtype: DataType) -> Array:
     if values.dtype == dtype.numpy:
         return values
     with np.errstate(all="ignore"):
+        if dtype is DataType.s64:
+            return _to_s64(values)
         if dtype.is_integer:
             # f32 cannot hold the largest s32, and would round a wider value twice.
             wide = np.float64 if dtype.bits == 32 or values.itemsize > 4 else np.float32
@@ -171,6 +175,13 @@ def convert(values: Array, dtype: DataType) -> Array:
         if dtype.bits <= 8:
             single = np.clip(single, dtype.min, dtype.max)
         return np.asarray(single, dtype.numpy)
+
+
+def _to_s64(values: Array) -> Array:
+    """No float type holds every s64, so the largest is chosen after the conversion."""
+    whole = values if values.dtype.kind in "iu" else np.rint(np.nan_to_num(values.astype(float)))
+    narrow = np.maximum(whole, -(2.0**63)) if whole.dtype.kind == "f" else whole
+    return np.where(whole >= 2**63, np.iinfo(np.int64).max, narrow.astype(np.int64))
 
 
 def _round_to_odd(exact: Array, nearest: Array) -> Array:

@@ -51,6 +51,21 @@ def load(desc: MemoryDesc, raw: Array) -> Array:
     return values.view(desc.dtype.numpy)
 
 
+def load_rows(desc: MemoryDesc, raw: Array, rows: Array) -> Array:
+    """Some rows of a matrix, whose dims before the last two are 1. No other row is read."""
+    if not len(rows) or desc.is_empty:
+        return np.empty((len(rows), desc.dims[-1]), desc.dtype.numpy)
+    if desc.strides and desc.dtype.bits > 4:
+        return np.asarray(load(desc, raw).reshape(desc.dims[-2:])[rows])
+    down, across = desc.axes[-2:]
+    starts = down.offset(rows.astype(np.int64)) + desc.offset
+    offsets = np.add.outer(starts, across.offset(np.arange(desc.dims[-1])))
+    if desc.dtype.bits > 4:
+        return np.asarray(_elements(desc, raw)[offsets]).view(desc.dtype.numpy)
+    nibbles = raw[offsets // 2] >> (offsets % 2 * 4).astype(np.uint8) & 0xF
+    return np.asarray(nibbles).view(desc.dtype.numpy)
+
+
 def store(desc: MemoryDesc, raw: Array, values: Array) -> None:
     """Write values of the descriptor's type into `raw`. Padding is zeroed, and gaps are kept."""
     if desc.is_empty:

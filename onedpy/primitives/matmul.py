@@ -1,10 +1,10 @@
-"""Matmul, plain and grouped by expert."""
+"""Matmul."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 from onedpy.errors import InvalidArgument
 from onedpy.execution.descriptor import PrimitiveDesc, describe
@@ -13,9 +13,9 @@ from onedpy.memory.dtypes import DataType
 from onedpy.primitives.attr import Attr
 from onedpy.primitives.checks import broadcast_exactly
 from onedpy.primitives.epilogue import BinaryStage, Stage
-from onedpy.primitives.operand import Operand, Quantized
+from onedpy.primitives.operand import Quantized
 from onedpy.primitives.operation import Argument, Descs, Dims, Operation, Role
-from onedpy.primitives.problem import Matmul
+from onedpy.primitives.problem import Matmul, Problem
 from onedpy.runtime.engine import Engine
 
 Shape: TypeAlias = tuple[int, ...]
@@ -26,11 +26,11 @@ MAX_DIM = 2**31 - 1
 
 class MatmulOperation(Operation):
     name = "matmul"
-    table = (
+    table: ClassVar[tuple[Argument, ...]] = (
         Argument("src"),
         Argument("weights", parameter="w_md"),
         Argument("dst", Role.OUTPUT),
-        Argument("bias", Role.BROADCAST, is_quantisable=False),
+        Argument("bias", Role.BROADCAST, is_quantisable=False, is_optional=True),
     )
 
     def check(self, dims: Dims) -> None:
@@ -72,7 +72,10 @@ class MatmulOperation(Operation):
         for d in range(rank - 2):
             yield [(name, d) for name, desc in self.tensors.items() if desc.rank == rank]
 
-    def lower(self, descs: Descs) -> Matmul:
+    def lower(self, descs: Descs) -> Problem:
+        return self.product(descs, self.quantized("dst", descs), self.post_op_stages(descs))
+
+    def product(self, descs: Descs, dst: Quantized, post_ops: tuple[Stage, ...]) -> Matmul:
         stages: list[Stage] = []
 
         def hoist_scales(tensor: Quantized, k_axis: int) -> Quantized:
@@ -88,40 +91,12 @@ class MatmulOperation(Operation):
         return Matmul(
             src=src,
             weights=weights,
-            dst=self.quantized("dst", descs),
-            stages=(*stages, *self.post_op_stages(descs)),
-            dynamic=self.attr.is_dynamic,
+            dst=dst,
+            stages=(*stages, *post_ops),
+            dynamic=self.attr.is_dynamic and bool(dst.scales),
             offsets=self.operand("offsets", descs),
             attr=self.attr,
         )
-
-
-class GroupedMatmulOperation(MatmulOperation):
-    """A matmul over experts. It is lowered to a batch, so its 2-D arguments gain a dim of 1."""
-
-    name = "grouped_matmul"
-
-    def batch_error(self, src: Shape, weights: Shape, dst: Shape) -> str | None:
-        is_right = not (src or dst) and len(weights) == 1
-        return None if is_right else " must be (rows, K), (G, K, N) and (rows, N)"
-
-    def span(self, name: str, dims: Dims) -> Shape:
-        return dims["weights"][::2] if name == "bias" else dims["dst"]
-
-    def auxiliary_descs(self, dims: Dims) -> dict[str, MemoryDesc]:
-        return super().auxiliary_descs(dims) | {"offsets": MemoryDesc(dims["weights"][:1], "s32")}
-
-    def operand(self, name: str, descs: Descs) -> Operand | None:
-        found = super().operand(name, descs)
-        if found is None or found.desc.rank != 2:
-            return found
-        lifted = found.desc.take([0, None, 1] if name == "bias" else [None, 0, 1])
-        return Operand(name, lifted, found.groups and (1, *found.groups))
-
-    def user_desc(self, name: str, desc: MemoryDesc) -> MemoryDesc:
-        if self.arguments[name].rank != 2:
-            return desc
-        return desc.take([0, 2] if name == "bias" else [1, 2])
 
 
 def matmul_pd(
@@ -163,40 +138,4 @@ def matmul_pd(
     [[13.0, 23.0]]
     """
     operation = MatmulOperation(attr, src=src_md, weights=w_md, dst=dst_md, bias=bias_md)
-    return describe(engine, operation, impl)
-
-
-def grouped_matmul_pd(
-    engine: Engine,
-    src_md: MemoryDesc,
-    w_md: MemoryDesc,
-    dst_md: MemoryDesc,
-    attr: Attr | None = None,
-    *,
-    bias_md: MemoryDesc | None = None,
-    impl: str | None = None,
-) -> PrimitiveDesc:
-    """Describe a mixture of G experts, each of which multiplies its own run of src's rows.
-
-    Args:
-        engine, attr, impl: As for `matmul_pd`. Axis 0 of the weights' scales is the expert.
-        src_md: "src", [rows, K], with the rows sorted by expert.
-        w_md: "weights", [G, K, N].
-        dst_md: "dst", [rows, N].
-        bias_md: "bias", [G, N], where either dim may be 1.
-
-    An execution also takes "offsets": G values of s32 on the device, each the row at which an
-    expert's run ends. They are clamped to be non-decreasing and at most `rows`. dst's rows past the
-    last end stay as they were. It raises as `matmul_pd` does.
-
-    >>> import numpy as np, onedpy as od
-    >>> engine, rows = od.Engine("cpu"), od.MemoryDesc((3, 1), "f32")
-    >>> pd = od.grouped_matmul_pd(engine, rows, od.MemoryDesc((2, 1, 1), "f32"), rows)
-    >>> x, w, y = np.ones((3, 1), "f4"), np.float32([[[10]], [[20]]]), od.Memory(rows, engine)
-    >>> args = {"src": x, "weights": w, "dst": y, "offsets": np.int32([1, 3])}
-    >>> pd.create().execute(od.Stream(engine), args)
-    >>> y.numpy().tolist()
-    [[10.0], [20.0], [20.0]]
-    """
-    operation = GroupedMatmulOperation(attr, src=src_md, weights=w_md, dst=dst_md, bias=bias_md)
     return describe(engine, operation, impl)

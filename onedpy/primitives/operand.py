@@ -42,6 +42,10 @@ class Operand:
             return False
         return strides[-1] == 1 or not self.varies(-1)
 
+    def as_matrix(self) -> Operand:
+        """A vector as a matrix of one column. A matrix stays as it is."""
+        return self if self.desc.rank == 2 else Operand(self.name, self.desc.take([0, None]))
+
     def group(self, axis: int) -> int:
         return self.groups[axis] if self.groups else 1
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 from onedpy.concurrency import cached_property
 from onedpy.errors import InvalidArgument
 from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import RUNTIME
 from onedpy.primitives.attr import QUANTISABLE, Attr, Parameter, Scales
 from onedpy.primitives.checks import checked_desc
@@ -43,6 +44,13 @@ class Argument(NamedTuple):
     """The tensor whose layout it takes if its own is "any". By default an implementation picks."""
     parameter: str = ""
     """The name of its descriptor in the `*_pd` function, if that is not `<name>_md`."""
+    is_optional: bool = False
+    is_index: bool = False
+    """Whether it holds indices, which are s32 or s64 and have no scales or zero points."""
+
+
+def indices(name: str, role: Role = Role.INPUT, *, is_optional: bool = False) -> Argument:
+    return Argument(name, role, is_quantisable=False, is_optional=is_optional, is_index=True)
 
 
 @dataclass(frozen=True, init=False)
@@ -61,13 +69,13 @@ class Operation(ABC):
     """The primitive's own parameters, such as an algorithm, as one hashable value."""
 
     def __init__(self, attr: Attr | None, options: Any = None, **descs: MemoryDesc | None) -> None:
-        """Declare the operation. A BROADCAST argument is optional: None leaves it out."""
+        """Declare the operation. None leaves out an optional argument."""
         if not isinstance(attr, Attr | None):
             raise InvalidArgument(f"attr must be an Attr or None, not {attr!r}")
         given = tuple(
             (row.name, checked_desc(row.parameter or f"{row.name}_md", descs.get(row.name)))
             for row in self.table
-            if row.role is not Role.BROADCAST or descs.get(row.name) is not None
+            if not row.is_optional or descs.get(row.name) is not None
         )
         vars(self).update(given=given, attr=attr or Attr(), options=options)
 
@@ -128,6 +136,7 @@ class Operation(ABC):
         dims = self._declared_dims
         self.check(dims)
         descs = {**self.tensors, **self.auxiliary_descs(dims)}
+        self._check_index_types(descs)
         self.attr.check_dst(self.tensors["dst"])
         self.check_outputs(descs)
         return descs
@@ -149,6 +158,8 @@ class Operation(ABC):
                 descs[name] = self._broadcast(name, op.condition_desc, dims)
             if isinstance(op, PRelu):
                 descs[name] = Scales(op.mask).desc(name, dims["dst"])
+            if isinstance(op, Sum) and op.dtype is DataType.s64:
+                raise InvalidArgument(f"{name}: Sum's dtype is int64, which only indices may be")
             if isinstance(op, Sum) and op.dtype and op.dtype.bits != dst.dtype.bits:
                 raise InvalidArgument(
                     f"{name}: Sum's dtype {op.dtype} must be as wide as dst's {dst.dtype}"
@@ -232,6 +243,14 @@ class Operation(ABC):
     @cached_property
     def _declared_dims(self) -> Dims:
         return {name: desc.dims for name, desc in self.tensors.items()}
+
+    def _check_index_types(self, descs: Descs) -> None:
+        are_indices = {row.name for row in self.table if row.is_index}
+        for name, desc in descs.items():
+            if name in are_indices and desc.dtype not in (DataType.s32, DataType.s64):
+                raise InvalidArgument(f"{name} is {desc.dtype}: indices are s32 or s64")
+            if name not in are_indices and desc.dtype is DataType.s64:
+                raise InvalidArgument(f"{name} is int64, which only indices may be: use s32")
 
     def _broadcast(self, name: str, desc: MemoryDesc, dims: Dims) -> MemoryDesc:
         """Check an operand against the declared dims that it spans, and give it the actual ones."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
@@ -80,6 +80,36 @@ class Problem:
             return Arithmetic.INTEGER
         return Arithmetic.SINGLE
 
+    @property
+    def is_copy(self) -> bool:
+        """Whether elements only move, and keep their bits."""
+        return False
+
+    @property
+    def writes_rows(self) -> bool:
+        """Whether dst is plain rows of whole bytes, with no scales to compute."""
+        return self.dst.data.has_plain_rows and self.dst.dtype.bits >= 8 and not self.dynamic
+
+    def through_rows(self, scratch: Scratchpad) -> tuple[Self, Elementwise]:
+        """Split into a problem that writes plain rows in scratch, and a reorder from there to dst.
+
+        The first quantises, unless the scales are dynamic. Either way a value is rounded once.
+        """
+        dst = self.dst
+        if self.dynamic or dst.dtype is DataType.f4_e2m1:
+            dtype = DataType.f64 if self.arithmetic is Arithmetic.DOUBLE else DataType.f32
+        else:  # Saturating to s8 first does not change a 4-bit integer result.
+            dtype = dst.dtype if dst.dtype.bits >= 8 else DataType.s8
+        rows = Operand.book(scratch, "dst", MemoryDesc(dst.desc.dims, dtype))
+        if self.dynamic:
+            first, last = Quantized(rows), dst
+        else:
+            first, last = replace(dst, data=rows), Quantized(dst.data)
+        rest = Elementwise(
+            src=Quantized(rows), dst=last, dynamic=self.dynamic, offsets=self.offsets
+        )
+        return replace(self, dst=first, dynamic=False), rest
+
 
 @dataclass(frozen=True, kw_only=True)
 class Elementwise(Problem):
@@ -99,7 +129,6 @@ class Elementwise(Problem):
 
     @property
     def is_copy(self) -> bool:
-        """Whether elements only move, and keep their bits."""
         changes = self.epilogue or self.correction or not self.src.is_bare
         return self.src.dtype is self.dst.dtype and not changes
 
@@ -118,6 +147,12 @@ class Matmul(Problem):
     weights: Quantized
     attr: Attr = field(default_factory=Attr)
     """Only its modes matter here: its scales, zero points and post-ops are already lowered."""
+    src_rows: Operand | None = None
+    """The row of src that each row of dst is computed from. Only a `GatheringMatmul` meets this."""
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return super().operands + ((self.src_rows,) if self.src_rows else ())
 
     @property
     def inputs(self) -> tuple[Quantized, ...]:
@@ -149,31 +184,6 @@ class Matmul(Problem):
         """Whether no sum of products of the stored integers can overflow 32 bits."""
         src, weights = (t.dtype.magnitude for t in self.inputs)
         return self.k * src * weights < 2**31
-
-    @property
-    def writes_rows(self) -> bool:
-        """Whether dst is plain rows of whole bytes, with no scales to compute."""
-        return self.dst.data.has_plain_rows and self.dst.dtype.bits >= 8 and not self.dynamic
-
-    def through_rows(self, scratch: Scratchpad) -> tuple[Matmul, Elementwise]:
-        """Split into a matmul that writes plain rows in scratch, and a reorder from there to dst.
-
-        The matmul quantises, unless the scales are dynamic. Either way a value is rounded once.
-        """
-        dst = self.dst
-        if self.dynamic or dst.dtype is DataType.f4_e2m1:
-            dtype = DataType.f64 if self.arithmetic is Arithmetic.DOUBLE else DataType.f32
-        else:  # Saturating to s8 first does not change a 4-bit integer result.
-            dtype = dst.dtype if dst.dtype.bits >= 8 else DataType.s8
-        rows = Operand.book(scratch, "dst", MemoryDesc(dst.desc.dims, dtype))
-        if self.dynamic:
-            first, last = Quantized(rows), dst
-        else:
-            first, last = replace(dst, data=rows), Quantized(dst.data)
-        rest = Elementwise(
-            src=Quantized(rows), dst=last, dynamic=self.dynamic, offsets=self.offsets
-        )
-        return replace(self, dst=first, dynamic=False), rest
 
     def finish(self, sums: Operand, correction: Correction | None = None) -> Elementwise:
         """The epilogue as a separate pass over `sums`, the unrounded product. Not for experts."""

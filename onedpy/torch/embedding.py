@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import onedpy as od
-from onedpy.torch import state, weight
-from onedpy.torch.checkpoints.integers import pairs
+from onedpy.functional.guards import TensorCall
+from onedpy.runtime.launch import Address
+from onedpy.torch import chain, state, weight
 from onedpy.torch.grafts import Graft
 from onedpy.torch.linear import QuantizedLinear
-from onedpy.torch.packed import Packing, format_of
-from onedpy.torch.rounding import dequantize
-from onedpy.torch.stored import Stored
+from onedpy.torch.packed import LOOKUP, Packing, format_of
 
 
 class QuantizedEmbedding(Graft, weight.Holder, nn.Embedding):
@@ -65,34 +64,27 @@ def _embedding(
         )
     if not ids.numel():
         return packed.new_empty((*ids.shape, format.in_features), dtype=dtype)
+    flat = ids.flatten()
     # This raises for an index that is out of range, as nn.Embedding does.
-    rows = torch.arange(format.out_features, device=ids.device).index_select(0, ids.flatten())
+    packed[:1].expand(format.out_features).index_select(0, flat)
 
-    # The rows are dequantised as a stack of matrices that have one row each.
-    stack = replace(format, out_features=1, experts=len(rows))
-    specs, tensors = stack.tensors(), {}
-    for name, (desc, at) in packing.sections().items():
-        if name in specs:
-            columns = rows if name == "qweight" else rows // format.recipe.group_rows
-            values = _columns(packed[at : at + desc.size], desc, columns % desc.dims[1])
-            if name == "qweight" and format.per_byte > 1:
-                values = pairs(values)
-            shape, storage_type = specs[name]
-            tensors[name] = values.view(storage_type).view(shape)
-    result = dequantize(Stored(stack, tensors), dtype).view(*ids.shape, format.in_features)
-    return result if order is None else result.index_select(-1, order.argsort())
+    def plan() -> TensorCall:
+        result = (len(flat), format.in_features), dtype
+        return _planner(packing, ids.dtype, dtype).call([len(flat)], [result], packed.device)
+
+    (rows,) = chain.run(("embedding", key, dtype, len(flat)), [packed, flat], plan)
+    rows = rows.view(*ids.shape, format.in_features)
+    return rows if order is None else rows.index_select(-1, order.argsort())
+
+
+@lru_cache(chain.MAX_PLANNERS)
+def _planner(packing: Packing, ids: torch.dtype, dtype: torch.dtype) -> chain.PrimitivePlanner:
+    sections = packing.sections().items()
+    places = {LOOKUP[name]: Address("packed", at) for name, (_, at) in sections if name in LOOKUP}
+    pd = packing.lookup_pd(ids, dtype)
+    return chain.PrimitivePlanner(pd, ("packed", "indices", "dst"), ("indices",), places)
 
 
 @_embedding.register_fake
 def _(ids: Tensor, packed: Tensor, order: Tensor | None, key: str, dtype: torch.dtype) -> Tensor:
     return packed.new_empty((*ids.shape, format_of(key).in_features), dtype=dtype)
-
-
-def _columns(data: Tensor, desc: od.MemoryDesc, columns: Tensor) -> Tensor:
-    """Some columns of a matrix in any layout, as rows of bytes. A 4-bit value takes a byte."""
-    down, across = desc.axes
-    within = down.offset(torch.arange(desc.dims[0], device=data.device))
-    offsets: Tensor = across.offset(columns)[:, None] + within + desc.offset
-    if desc.dtype.bits == 4:
-        return data[offsets // 2] >> (offsets % 2 * 4).byte() & 0xF
-    return data.view(-1, desc.dtype.bits // 8)[offsets].flatten(1)

@@ -5,34 +5,33 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.autograd import forward_ad
+from torch import Tensor, nn
 
 import onedpy as od
-from onedpy.torch import adapters, floats, launcher, modes, ops
+from onedpy.torch import adapters, floats, launcher, routing, siblings
 from onedpy.torch.grafts import Graft
 from onedpy.torch.layer import PackedLayer
+from onedpy.torch.stored import FLOATS
 
 
 class GroupedLinear(PackedLayer):
     """One projection of all the experts: a stack of quantised matrices, and of biases."""
 
-    def forward(self, x: Tensor, ends: Tensor, up: Tensor | None = None) -> Tensor:
-        """Multiply each expert's rows of x, as a QuantizedLinear would.
+    _is_bare = True
+
+    def forward(self, x: Tensor, ends: Tensor, src_rows: Tensor | None = None) -> Tensor:
+        """Multiply each expert's rows, as a QuantizedLinear would.
 
         Args:
-            x: Floats [rows, in_features], sorted by expert.
+            x: Floats [rows, in_features], sorted by expert, or [tokens, in_features].
             ends: int32 [experts], the row at which each expert's rows end. The result's rows from
                 the last end on hold anything.
-            up: As for a QuantizedLinear.
+            src_rows: int32 [rows], the token of each row, if x holds tokens.
         """
-        bias = self.bias
-        if torch._C._is_any_autocast_enabled() or forward_ad._current_level >= 0:
-            x, bias, up = modes.operands(x, bias, up)
         if self.input_order is not None:
-            x = x.gather(1, self.input_order[launcher.experts_of_rows(x, ends)].long())
-        result: Tensor = ops.grouped_linear(x, self.packed, bias, up, ends, self._key)
-        return result
+            x, src_rows = x if src_rows is None else x[src_rows], None
+            x = x.gather(1, self.input_order[launcher.experts_of_rows(len(x), ends)].long())
+        return siblings.run([self], x, [ends] if src_rows is None else [ends, src_rows])[0]
 
     def extra_repr(self) -> str:
         """The experts, the features, the bias and the scheme, for the layer's repr."""
@@ -73,41 +72,37 @@ class QuantizedExperts(Graft):
             top_k_weights: Floats [tokens, k].
         """
         _check_routing(hidden_states, top_k_index, top_k_weights)
-        count, (tokens, top_k) = self.down._shape[0], top_k_index.shape
-        chosen = top_k_index.flatten() - self._first
-        is_here = (chosen >= 0) & (chosen < count)
-        # Other ranks' rows sort to the end, past the last expert's, where no matmul reaches.
-        experts, order = chosen.where(is_here, count).sort(stable=True)
-        numbers = torch.arange(count, dtype=experts.dtype, device=experts.device)
-        ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
-
-        rows = self.down(self._activations(hidden_states[order // top_k], ends), ends)
+        dst_rows, src_rows, ends = routing.route(top_k_index, self.down._shape[0], self._first)
+        rows = self.down(self._activations(hidden_states, ends, src_rows), ends)
         if getattr(self, "has_post_expert_norm", False):
-            rows = self._apply_post_expert_norm(rows, experts.clamp(max=count - 1) + self._first)  # type: ignore[operator]
-        rows = torch.empty_like(rows).index_copy_(0, order, rows)
-        terms = (rows * top_k_weights.reshape(-1, 1)).where(is_here[:, None], 0)
-        return terms.view(tokens, top_k, self.down.out_features).sum(1).to(hidden_states.dtype)
+            experts = launcher.experts_of_rows(len(rows), ends) + self._first
+            rows = self._apply_post_expert_norm(rows, experts)  # type: ignore[operator]
+        return routing.combine(rows, dst_rows, top_k_weights, hidden_states.dtype)  # type: ignore[no-any-return]
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if adapters.has_weights(state_dict, prefix):
             raise od.InvalidArgument(adapters.REFUSAL)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
-    def _activations(self, rows: Tensor, ends: Tensor) -> Any:
-        up = self.up(rows, ends)
+    def _activations(self, x: Tensor, ends: Tensor, src_rows: Tensor) -> Any:
         if not self.has_gate:
-            return self.act_fn(up)
+            return self.act_fn(self.up(x, ends, src_rows))
         if self._is_swiglu:
-            return self.gate(rows, ends, up)
-        both = floats.joined(self, [self.gate(rows, ends), up])
-        return self._apply_gate(both)  # type: ignore[operator]
+            return siblings.gated(nn.functional.silu, self.gate, self.up, x, ends, src_rows)
+        both = siblings.project([self.gate, self.up], x, ends, src_rows)
+        return self._apply_gate(floats.joined(self, both))  # type: ignore[operator]
 
 
 def _check_routing(x: Tensor, index: Tensor, weights: Tensor) -> None:
     fits = x.ndim == index.ndim == 2 and len(x) == len(index) and weights.shape == index.shape
-    if not fits or index.dtype not in (torch.int32, torch.int64):
+    if not (fits and weights.dtype in FLOATS) or index.dtype not in (torch.int32, torch.int64):
         raise od.InvalidArgument(
             f"experts take [tokens, features], and [tokens, k] of int32 or int64 indices and of "
-            f"weights, not {tuple(x.shape)}, {tuple(index.shape)} of {index.dtype} and "
-            f"{tuple(weights.shape)}"
+            f"float weights, not {tuple(x.shape)}, {tuple(index.shape)} of {index.dtype} and "
+            f"{tuple(weights.shape)} of {weights.dtype}"
+        )
+    if not x.device == index.device == weights.device:
+        raise od.InvalidArgument(
+            f"the tokens are on {x.device}, their indices on {index.device} and their weights on "
+            f"{weights.device}"
         )

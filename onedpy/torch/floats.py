@@ -31,8 +31,9 @@ TOLERANCE_EPS = 4
 
 
 def class_of(module: nn.Module) -> type[nn.Module]:
-    """A module's own class, which a parametrisation hides under one that it generates."""
-    return parametrize.type_before_parametrizations(module)
+    """A module's own class, which a parametrisation or an overlay hides under a generated one."""
+    kind = parametrize.type_before_parametrizations(module)
+    return vars(kind).get("_plain_class", kind)  # type: ignore[no-any-return]
 
 
 def is_linear(module: object) -> bool:

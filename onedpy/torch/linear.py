@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 import onedpy as od
-from onedpy.torch import floats, launcher, modes, ops, weight
+from onedpy.torch import floats, launcher, modes, ops, siblings, weight
 from onedpy.torch.layer import PackedLayer
 from onedpy.torch.rounding import quantize
 
@@ -41,6 +41,7 @@ class QuantizedLinear(PackedLayer, weight.Holder, nn.Linear):
     # The class of the float layer that this one stands for.
     _float_class: type[nn.Module] = nn.Linear
     _was_frozen = False
+    _is_bare = True
 
     @staticmethod
     def from_float(
@@ -153,16 +154,10 @@ class GatedMLP(nn.Module):
     def forward(self, x: Any = None, **named: Tensor) -> Tensor:
         """Apply the MLP to x, which may also come under the float module's name for it."""
         x = only_input(x, named)
-        gate, up = self.gate_proj, self.up_proj(x)
-        if isinstance(gate, QuantizedLinear) and not _has_hooks(gate):
-            middle = gate(x, up)
+        gate, up = self.gate_proj, self.up_proj
+        if siblings.is_bare(gate) and not siblings.is_bare(up):
+            middle = gate(x, up(x))
         else:
-            middle = nn.functional.silu(gate(x)) * up
+            middle = siblings.gated(nn.functional.silu, gate, up, x)
         result: Tensor = self.down_proj(middle)
         return result
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    shared = nn.modules.module
-    has_global = shared._global_forward_hooks or shared._global_forward_pre_hooks
-    return bool(module._forward_hooks or module._forward_pre_hooks or has_global)

@@ -36,10 +36,10 @@ def operands(
     x: Tensor, bias: Tensor | None, up: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The operands in the types that autocast gives nn.Linear's. A tangent is refused."""
-    return _operand(x), bias if bias is None else _operand(bias), up if up is None else _operand(up)
+    return operand(x), bias if bias is None else operand(bias), up if up is None else operand(up)
 
 
-def _operand(tensor: Tensor) -> Tensor:
+def operand(tensor: Tensor) -> Tensor:
     if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
         raise RuntimeError(
             "onedpy's quantised layers are for inference and have no forward-mode derivative: "

@@ -13,26 +13,35 @@ _library = torch.library.Library("onedpy", "FRAGMENT")  # type: ignore[no-untype
 _library.define("linear(Tensor x, Tensor packed, Tensor? bias, Tensor? up, str key) -> Tensor")  # type: ignore[no-untyped-call]
 _library.impl("linear", launcher.linear, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
 _library.define(  # type: ignore[no-untyped-call]
-    "grouped_linear(Tensor x, Tensor packed, Tensor? bias, Tensor? up, Tensor ends, str key) "
-    "-> Tensor"
+    "linears(Tensor x, Tensor[] packed, Tensor[] biases, Tensor[] routing, str keys, "
+    "bool[] has_bias, bool is_gated) -> Tensor[]"
 )
-_library.impl("grouped_linear", launcher.grouped_linear, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+_library.impl("linears", launcher.linears, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
 linear = torch.ops.onedpy.linear.default
-grouped_linear = torch.ops.onedpy.grouped_linear.default
-
-
-@torch.library.register_fake("onedpy::grouped_linear", lib=_library)  # type: ignore[untyped-decorator]
-def _fake_result(
-    x: Tensor, packed: Tensor, bias: Tensor | None, up: Tensor | None, ends: Tensor | None, key: str
-) -> Tensor:
-    format = format_of(key)
-    launcher.check(x, packed, bias, up, ends, format.shape)
-    return x.new_empty((*x.shape[:-1], format.out_features))
+linears = torch.ops.onedpy.linears.default
 
 
 @torch.library.register_fake("onedpy::linear", lib=_library)  # type: ignore[untyped-decorator]
 def _(x: Tensor, packed: Tensor, bias: Tensor | None, up: Tensor | None, key: str) -> Tensor:
-    return _fake_result(x, packed, bias, up, None, key)  # type: ignore[no-any-return]
+    format = format_of(key)
+    return x.new_empty(launcher.checked_shape(x, packed, bias, up, (), format.shape))
+
+
+@torch.library.register_fake("onedpy::linears", lib=_library)  # type: ignore[untyped-decorator]
+def _(
+    x: Tensor,
+    packed: list[Tensor],
+    biases: list[Tensor],
+    routing: list[Tensor],
+    keys: str,
+    has_bias: list[bool],
+    is_gated: bool,
+) -> list[Tensor]:
+    results = [
+        x.new_empty(launcher.checked_shape(x, buffer, bias, None, routing, format_of(key).shape))
+        for key, buffer, bias in launcher.unzipped(keys, packed, biases, has_bias)
+    ]
+    return results[:1] if is_gated else results
 
 
 @torch.library.custom_op("onedpy::no_gradient", mutates_args=())
@@ -49,14 +58,30 @@ def _(grad: Tensor, shape: list[int]) -> Tensor:
     return grad.new_empty(shape)
 
 
-def _keep_shapes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.shapes = [value.shape if isinstance(value, Tensor) else None for value in inputs]
+def _keep_shapes(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    def shape(value: object) -> object:
+        if isinstance(value, list) and all(isinstance(item, Tensor) for item in value):
+            return [item.shape for item in value]
+        return value.shape if isinstance(value, Tensor) else None
+
+    ctx.shapes = [shape(value) for value in inputs]
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    needs = zip(ctx.needs_input_grad, ctx.shapes, strict=True)
-    return tuple(no_gradient(grad, shape) if is_needed else None for is_needed, shape in needs)
+def _backward(ctx: Any, grad: Tensor | list[Tensor], *_: object) -> tuple[Any, ...]:
+    first = grad[0] if isinstance(grad, list) else grad
+
+    def refusal(is_needed: Any, shape: Any) -> Any:
+        if isinstance(shape, list):
+            return list(map(refusal, is_needed, shape))
+        return no_gradient(first, shape) if is_needed and shape is not None else None
+
+    return tuple(map(refusal, ctx.needs_input_grad, ctx.shapes))
 
 
-for _name in ("onedpy::linear", "onedpy::grouped_linear"):
-    torch.library.register_autograd(_name, _backward, setup_context=_keep_shapes, lib=_library)
+def refuse_backward(name: str, library: torch.library.Library) -> None:
+    """Make a backward pass through an operator raise, when it runs."""
+    torch.library.register_autograd(name, _backward, setup_context=_keep_shapes, lib=library)
+
+
+for _name in ("onedpy::linear", "onedpy::linears"):
+    refuse_backward(_name, _library)

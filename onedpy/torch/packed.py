@@ -28,6 +28,13 @@ ARGUMENTS = {
 
 A global scale passes for the activations' scale, which applies before the bias as it must.
 """
+LOOKUP = {
+    "qweight": "src",
+    "scales": "src_scales",
+    "zero_points": "src_zero_points",
+    "global_scale": "post_op_0",
+}
+"""Likewise their names in the gather of an embedding."""
 
 
 class Packing:
@@ -101,6 +108,13 @@ class Packing:
         """Whether the matmul takes its expert's global scale with each row of the activations."""
         return self._recipe.has_global_scale and bool(self.format.stack)
 
+    @property
+    def input_quantisation(self) -> tuple[object, ...] | None:
+        """What is equal among layers that quantise an input alike, or None for a static scale."""
+        recipe = self._recipe
+        is_static = "input_scale" in self.names
+        return None if is_static else (recipe.activations, recipe.activation_group_size)
+
     def check(self, packed: Tensor) -> None:
         if (packed.dtype, packed.shape) != (torch.uint8, (self.size,)):
             raise od.InvalidArgument(
@@ -129,7 +143,12 @@ class Packing:
         return od.reorder_pd(self.engine, src, dst, od.Attr({"dst": scales}, post_ops=[times_zero]))
 
     def matmul_pd(
-        self, dtype: torch.dtype, bias: torch.dtype | None = None, is_gated: bool = False
+        self,
+        dtype: torch.dtype,
+        bias: torch.dtype | None = None,
+        *,
+        is_gated: bool = False,
+        gathers: bool = False,
     ) -> od.PrimitiveDesc:
         weights, stack, recipe = self._descs["qweight"], self.format.stack, self._recipe
         k, n = weights.dims[-2:]
@@ -143,13 +162,35 @@ class Packing:
         post_ops: list[Any] = [od.Eltwise("swish"), od.Binary("mul", dst)] if is_gated else []
         if self.hides_nan:
             post_ops.append(od.Binary("mul", od.MemoryDesc((od.RUNTIME, 1), "f32")))
-        return (od.grouped_matmul_pd if stack else od.matmul_pd)(
+        describe: Any = od.grouped_matmul_pd if stack else od.matmul_pd
+        routing = {"src_rows_md": od.MemoryDesc((od.RUNTIME,), "s32")} if gathers else {}
+        return describe(  # type: ignore[no-any-return]
             self.engine,
             od.MemoryDesc((od.RUNTIME, k), recipe.activations or dtype),
             weights,
             dst,
             od.Attr(scales, zero_points, post_ops),
             bias_md=None if bias is None else od.MemoryDesc((*(stack or [1]), n), bias),
+            **routing,
+        )
+
+    def lookup_pd(self, ids: torch.dtype, dtype: torch.dtype) -> od.PrimitiveDesc:
+        """The gather of some of the weight's rows, with the arguments that LOOKUP names."""
+        format, descs = self.format, {n: d.mT for n, d in self._descs.items() if n in LOOKUP}
+        groups = (self._recipe.group_rows, format.group_size) if format.group_size else None
+        grid: dict[str, Any] = {"axes": (0, 1) if groups else (0,), "groups": groups}
+        grid["layout"] = "ba"
+        scales = {"src": od.Scales(**grid, dtype=format.scale_dtype)}
+        zero_points = {}
+        if "zero_points" in descs:
+            zero_points["src"] = od.ZeroPoints(**grid, dtype=self._recipe.weights)
+        post_ops = [od.Binary("mul", descs["global_scale"])] if "global_scale" in descs else []
+        return od.gather_pd(
+            self.engine,
+            descs["qweight"],
+            od.MemoryDesc((od.RUNTIME,), ids),
+            od.MemoryDesc((od.RUNTIME, format.in_features), dtype),
+            od.Attr(scales, zero_points, post_ops),
         )
 
     def _section(self, name: str, packed: Tensor) -> od.Memory:

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import onedpy as od
-from onedpy.torch import adapters, floats, state
+from onedpy.torch import adapters, floats, overlays, state
 from onedpy.torch.experts import QuantizedExperts
 from onedpy.torch.layer import PackedLayer
 from onedpy.torch.linear import QuantizedLinear
@@ -91,6 +91,7 @@ def replace(
 
 def adapt_owners(model: nn.Module) -> None:
     """Adjust the modules that now hold quantised layers, and restore those that no longer do."""
+    overlays.update(model)
     for module in model.modules():
         # An encoder passes nested tensors to all of its layers if the first is a float one.
         if isinstance(module, nn.TransformerEncoder):

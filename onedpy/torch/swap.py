@@ -11,7 +11,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 import onedpy as od
-from onedpy.torch import kinds, references, surgery, weight
+from onedpy.torch import floats, kinds, references, surgery, weight
 from onedpy.torch.fusion import PROJECTIONS, check_gated
 from onedpy.torch.linear import GatedMLP, QuantizedLinear
 from onedpy.torch.parallel import ParallelExperts
@@ -153,7 +153,7 @@ def fuse_all(model: nn.Module, mlps: list[list[str]]) -> None:
         if _has_quantised_gate(model, names[0]):
             mlp = model.get_submodule(names[0])
             fused = GatedMLP(*map(mlp.get_submodule, PROJECTIONS))
-            fused._float_class = type(mlp)
+            fused._float_class = floats.class_of(mlp)
             surgery.replace(model, names, fused)
 
 

@@ -4,10 +4,12 @@ import zlib
 
 import onedpy as od
 from onedpy.backends.gpu.device import KernelDevice
+from onedpy.backends.gpu.portable.indexing import INDEXING
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
 from onedpy.backends.gpu.portable.reorder import GenericReorder
 from onedpy.backends.nvidia.device import CudaDevice
 from onedpy.backends.nvidia.sm90.matmul import HopperMatmul
+from onedpy.backends.routed import Routed
 from onedpy.execution.primitive import Primitive
 from onedpy.execution.resolved import ResolvedOperation
 from tests.support import Binary, Eltwise, GroupedMatmul, Matmul, Param, PRelu, Select, Sum
@@ -157,6 +159,14 @@ LAYERS = {
 }
 
 
+IMPLEMENTATIONS = {
+    "matmul": (HopperMatmul, GenericMatmul),
+    "routed_matmul": Routed.of((HopperMatmul, GenericMatmul)),
+    "elementwise": (GenericReorder,),
+    **INDEXING,
+}
+
+
 class Planner(CudaDevice):
     """An H100, as far as planning can tell."""
 
@@ -173,7 +183,7 @@ class Planner(CudaDevice):
         return zlib.crc32(binary)
 
     def implementations(self, kind):
-        return [HopperMatmul, GenericMatmul] if kind == "matmul" else [GenericReorder]
+        return IMPLEMENTATIONS[kind]
 
 
 PLANNER = object.__new__(od.Engine)

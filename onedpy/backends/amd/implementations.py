@@ -10,17 +10,22 @@ from onedpy.backends.amd.rocblas.gemm import Rocblas
 from onedpy.backends.amd.rocblas.matmul import RocblasMatmul
 from onedpy.backends.amd.rocblas.miopen import Miopen
 from onedpy.backends.amd.vendor import VendorLibrary
+from onedpy.backends.gpu.portable.indexing import INDEXING
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
 from onedpy.backends.gpu.portable.reorder import GenericReorder
+from onedpy.backends.routed import Routed
 
 
 def open_device(index: int) -> HipDevice:
     device = HipDevice(index)
     # Every library is opened now, since opening one later could end a graph capture.
     device.libraries = {kind: _open(kind, device) for kind in (Hipblaslt, Rocblas, Miopen)}
+    matmuls = HipblasltMatmul, RocblasMatmul, GenericMatmul
     device.implementation_lists = {
-        "matmul": (HipblasltMatmul, RocblasMatmul, GenericMatmul),
+        "matmul": matmuls,
+        "routed_matmul": Routed.of(matmuls),
         "elementwise": (GenericReorder,),
+        **INDEXING,
     }
     return device
 

@@ -4,10 +4,12 @@ from typing import Any
 
 from onedpy.backends.cpu.blas import NumpyMatmul
 from onedpy.backends.cpu.device import CpuDevice
+from onedpy.backends.cpu.indexing import FUNCTIONS, ReferenceIndexing
 from onedpy.backends.cpu.matmul import CompiledMatmul
 from onedpy.backends.cpu.reference import ReferenceMatmul, ReferenceReorder
 from onedpy.backends.cpu.reorder import CompiledReorder
 from onedpy.backends.cpu.small import SmallMatmul, SmallReorder
+from onedpy.backends.routed import Routed
 from onedpy.jit.isa import AVX512
 
 # At a plain GEMM, NumPy's BLAS is faster than every compiled kernel except the AVX-512 one.
@@ -18,8 +20,11 @@ _MATMULS: list[type[Any]] = sorted(
 
 def open_device(index: int) -> CpuDevice:
     device = CpuDevice(index)
+    matmuls: tuple[type[Any], ...] = SmallMatmul, *_MATMULS, ReferenceMatmul
     device.implementation_lists = {
-        "matmul": (SmallMatmul, *_MATMULS, ReferenceMatmul),
+        "matmul": matmuls,
+        "routed_matmul": Routed.of(matmuls),
         "elementwise": (SmallReorder, *CompiledReorder.for_each_isa(), ReferenceReorder),
+        **dict.fromkeys(FUNCTIONS, (ReferenceIndexing,)),
     }
     return device

@@ -69,17 +69,17 @@ class Evaluation:
         ends = np.maximum.accumulate(np.append(0, self.read(offsets)))
         return np.asarray(np.minimum(ends, self.dims[-2]))
 
-    def _bytes(self, operand: Operand) -> Array:
+    def bytes_of(self, operand: Operand) -> Array:
         return host.array_at(self.addresses[operand.name], [operand.desc.size])
 
     def read(self, operand: Operand) -> Array:
-        return host.load(operand.desc, self._bytes(operand))
+        return host.load(operand.desc, self.bytes_of(operand))
 
     def write(self, operand: Operand, values: Array) -> None:
         values = np.broadcast_to(convert(values, operand.dtype), operand.dims)
         if self.ends is not None:
             values = np.where(self._written_rows(operand), _bits(values), _bits(self.read(operand)))
-        host.store(operand.desc, self._bytes(operand), values)
+        host.store(operand.desc, self.bytes_of(operand), values)
 
     def _written_rows(self, operand: Operand) -> Array:
         """Which of an output's rows begin before the last expert's end."""

@@ -55,6 +55,8 @@ FUNCTION u32 encode_f16(float x) {
 }
 
 #if __CUDA_ARCH__ >= 800
+#define WARP_MAX(word) __reduce_max_sync(0xffffffffu, (u32)(word))
+
 #define NATIVE_BF16
 FUNCTION u32 encode_bf16(float x) {
   u32 pair;

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
+from onedpy.backends.gpu.portable.indexing import INDEXING
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
 from onedpy.backends.gpu.portable.reorder import GenericReorder
 from onedpy.backends.nvidia.cublaslt.library import describe_version
@@ -11,6 +13,7 @@ from onedpy.backends.nvidia.cublaslt.matmul import CublasLtMatmul, ImmaMatmul
 from onedpy.backends.nvidia.cublaslt.transform import TransformReorder
 from onedpy.backends.nvidia.device import CudaDevice
 from onedpy.backends.nvidia.sm90.matmul import HopperMatmul
+from onedpy.backends.routed import Routed
 
 HOPPER = (9, 0)
 
@@ -18,9 +21,12 @@ HOPPER = (9, 0)
 def open_device(index: int) -> CudaDevice:
     device = CudaDevice(index)
     own = [HopperMatmul] if device.capability == HOPPER else []
+    matmuls: tuple[type[Any], ...] = *own, ImmaMatmul, CublasLtMatmul, GenericMatmul
     device.implementation_lists = {
-        "matmul": (*own, ImmaMatmul, CublasLtMatmul, GenericMatmul),
+        "matmul": matmuls,
+        "routed_matmul": Routed.of(matmuls),
         "elementwise": (GenericReorder, TransformReorder),
+        **INDEXING,
     }
     device.library_versions["cuBLASLt"] = partial(describe_version, device)
     return device

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from onedpy.backends.gpu.portable.indexing import INDEXING
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
 from onedpy.backends.gpu.portable.reorder import GenericReorder
+from onedpy.backends.routed import Routed
 from onedpy.backends.sycl.device import SyclDevice
 from onedpy.backends.sycl.panels import PanelMatmul
 
 
 def open_device(index: int) -> SyclDevice:
     device = SyclDevice(index)
+    matmuls = PanelMatmul, GenericMatmul
     device.implementation_lists = {
-        "matmul": (PanelMatmul, GenericMatmul),
+        "matmul": matmuls,
+        "routed_matmul": Routed.of(matmuls),
         "elementwise": (GenericReorder,),
+        **INDEXING,
     }
     return device

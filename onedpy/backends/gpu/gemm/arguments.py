@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from onedpy.backends.gpu.arguments import IN_STRUCT, KernelArguments
 from onedpy.backends.gpu.gemm.epilogue import Epilogue
 from onedpy.backends.gpu.gemm.mainloop import MainloopKind
-from onedpy.backends.gpu.printer import C_TYPES, Expr
+from onedpy.backends.gpu.printer import C_TYPES, Expr, decode
 from onedpy.primitives.formulas import Scalar
 from onedpy.primitives.operand import Operand
 
@@ -34,6 +34,16 @@ class Accessor(NamedTuple):
         return Expr(str(offset))
 
 
+class RowGather(NamedTuple):
+    """How a kernel finds the row of src for its variable `row`."""
+
+    token: str
+    tokens: Expr
+    pointer: str
+    pitch: Expr
+    """The bytes between rows."""
+
+
 class GemmArguments:
     """Everything that generated code reads at run time, so that the source depends on no size.
 
@@ -49,6 +59,18 @@ class GemmArguments:
             name: self._batch_offset(name, strides) for name, strides in batch_strides.items()
         }
         self.expert_offsets = self.slots.pointer(problem.offsets) if problem.offsets else None
+        self.gather: RowGather | None = None
+        if rows := problem.src_rows:
+            src, slots = problem.src.data, self.slots
+            index = (
+                f"{slots.pointer(rows)}, row * {slots.size('src_rows', rows.desc.axes[0].stride)}"
+            )
+            self.gather = RowGather(
+                str(decode(f"load_{rows.dtype.bits}({index})", rows.dtype, "i64")),
+                slots.size("tokens", src.dims[-2]),
+                slots.pointer(src),
+                slots.size("src_pitch", src.dtype.nbytes(src.desc.axes[-2].stride)),
+            )
 
         self.mainloop_operands: dict[str, Accessor] = {}
         """The scales and zero points that the mainloop applies."""

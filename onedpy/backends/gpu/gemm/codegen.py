@@ -160,6 +160,13 @@ def batch_functions(arguments: GemmArguments) -> str:
     ]
     if pointer := arguments.expert_offsets:
         lines.append(f"FUNCTION const u8* expert_offsets(const Args& args) {{ return {pointer}; }}")
+    if gather := arguments.gather:
+        lines.append(f"""
+FUNCTION const u8* src_base(const Args& args) {{ return {gather.pointer}; }}
+FUNCTION const u8* src_row_or_null(const Args& args, u64 row) {{
+  const u64 token = {gather.token};
+  return token < {gather.tokens} ? src_base(args) + token * {gather.pitch} : nullptr;
+}}""")
     return "\n".join(lines)
 
 

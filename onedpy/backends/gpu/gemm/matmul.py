@@ -14,10 +14,12 @@ from onedpy.backends.gpu.gemm.epilogue import fuses_dynamic_scales
 from onedpy.backends.gpu.gemm.mainloop import Mainloop, MainloopKind, select_mainloop
 from onedpy.backends.gpu.gemm.planner import Planner, planner_for
 from onedpy.backends.gpu.gemm.tiling import GemmShape, Tiling
+from onedpy.backends.routed import GatheringMatmul
 from onedpy.execution.implementation import D, Implementation, Step, dispatch, require
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.layout import RUNTIME
 from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives.indexing import Gather
 from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.problem import Arithmetic, Elementwise, Matmul
 
@@ -25,7 +27,7 @@ TUNED_TILINGS = 6
 """The tuner times this many of the cost model's best tilings."""
 
 
-class TensorCoreMatmul(Implementation[D, Matmul]):
+class TensorCoreMatmul(Implementation[D, Matmul], GatheringMatmul):
     """A GEMM kernel with a fused epilogue. A subclass names an architecture and launches it."""
 
     arch: ClassVar[Architecture]
@@ -50,6 +52,10 @@ class TensorCoreMatmul(Implementation[D, Matmul]):
     ) -> Step:
         """The step that runs the kernel, on operands that it can read and write as they are."""
 
+    def can_gather(self) -> bool:
+        src = self.declared.src
+        return src.dtype is self.mainloop.src and not src.scales
+
     def layout(self, operand: Operand) -> MemoryDesc:
         if operand == self.declared.weights.data and operand.dtype is self.mainloop.weights:
             return self.mainloop.weights_layout(operand.dims)
@@ -64,13 +70,13 @@ class TensorCoreMatmul(Implementation[D, Matmul]):
         tiles = tiling.cluster_tiles(shape) * tiling.split_k
         require(tiles <= arch.max_tiles, "there are too many tiles")
 
-        src, convert_src = self._readable_src(problem.src, mainloop, scratch)
+        problem, convert_src = self._with_readable_src(problem, tiling, scratch)
         weights, convert_weights = self._readable_weights(problem.weights, mainloop, scratch)
         convert_dst: list[Step] = []
         if not (self._fuses_scales or problem.writes_rows):
             problem, rest = problem.through_rows(scratch)
             convert_dst = dispatch(self.device, rest, scratch.nested("dst"))
-        gemm = self.gemm(replace(problem, src=src, weights=weights), shape, tiling, precompiled)
+        gemm = self.gemm(replace(problem, weights=weights), shape, tiling, precompiled)
         return [*convert_src, *convert_weights, gemm, *convert_dst]
 
     def variants(self, problem: Matmul) -> Iterable[Self]:
@@ -130,6 +136,28 @@ class TensorCoreMatmul(Implementation[D, Matmul]):
             return True
         # Only some values of a runtime N would be aligned, and one kernel must serve them all.
         return self.declared.n != RUNTIME and arch.can_load_n_major(desc, mainloop)
+
+    def _with_readable_src(
+        self, problem: Matmul, tiling: Tiling, scratch: Scratchpad
+    ) -> tuple[Matmul, list[Step]]:
+        """The problem with a src that the kernel reads as it is, and the steps that make that."""
+        src, mainloop = problem.src, tiling.mainloop
+        if not problem.src_rows:
+            src, steps = self._readable_src(src, mainloop, scratch)
+            return replace(problem, src=src), steps
+        # Only the length of a row is padded, so that the gather writes plain rows in one launch.
+        dims = 1, problem.m, problem.k
+        pitch = mainloop.src_layout(dims).padded_dims[-1]
+        layout = MemoryDesc(dims, src.dtype, strides=(problem.m * pitch, pitch, 1))
+        rows = Operand.book(scratch, src.data.name, layout)
+        is_readable = self._reads_src(src, mainloop)
+        if tiling.can_gather and is_readable:
+            return problem, []
+        gather = Gather(src=Quantized(src.data), dst=Quantized(rows), indices=problem.src_rows)
+        steps = dispatch(self.device, gather, scratch.nested(src.data.name))
+        # A tiling that cannot gather ignores `src_rows`, which lets all tilings share one source.
+        src_rows = problem.src_rows if is_readable else None
+        return replace(problem, src=replace(src, data=rows), src_rows=src_rows), steps
 
     def _readable_src(
         self, src: Quantized, mainloop: Mainloop, scratch: Scratchpad

@@ -12,6 +12,7 @@ from onedpy.symbolic import recomputed
 
 SAMPLED_M = (8192, 4096, 1, *(base << power for power in range(3, 11) for base in (2, 3)))
 """A primitive with a runtime M precompiles a good tiling for each of these values."""
+FEW_ROUTED_ROWS = (2, 8, 32)
 PRECOMPILE_GAIN = 1.03
 """A tiling is precompiled only if it is this much faster than all that are already chosen."""
 M_BUCKETS = ((2, 1), (64, 8), (256, 32))
@@ -68,7 +69,10 @@ def planner_for(mainloop: Mainloop, sms: int, may_reassociate: bool) -> Planner:
 @lru_cache(1024)
 def _for_runtime_m(planner: Planner, shape: GemmShape) -> Planner:
     chosen: list[Tiling] = []
-    for sample in (shape._replace(m=m) for m in SAMPLED_M):
+    sampled: tuple[int, ...] = SAMPLED_M
+    if shape.is_grouped:  # What counts is each expert's rows, which may be far fewer than one.
+        sampled = (*(m * shape.batches for m in SAMPLED_M), *FEW_ROUTED_ROWS)
+    for sample in (shape._replace(m=m) for m in sampled):
         best = planner.best(sample)
         good_enough = cycles(best, sample, planner.sms) * PRECOMPILE_GAIN
         if all(cycles(tiling, sample, planner.sms) > good_enough for tiling in chosen):

@@ -24,6 +24,8 @@ MAX_SCALE_K = 2048
 """To stage the scales of more of K than this would only delay the mixed-input mainloop's start."""
 FULL_WAVE = 7 / 8
 """A grid that has a block for this fraction of the SMs counts as one full wave."""
+MAX_GATHERED_ROWS = 32
+"""The tallest tile that gathers its rows. For more, a launch of its own costs less."""
 
 
 class GemmShape(NamedTuple):
@@ -91,6 +93,11 @@ class Tiling:
     def is_batch_invariant(self) -> bool:
         """Whether floats are added, and so rounded, as in every other tiling that is."""
         return self.split_k == 1 and not (self.uses_mma_sync or self.sliced_k)
+
+    @property
+    def can_gather(self) -> bool:
+        """Whether the producer can load each row of src from a place of its own."""
+        return self.block_m <= MAX_GATHERED_ROWS
 
     # The shape of a tile.
 

@@ -149,12 +149,12 @@ class Box:
         )
         return "".join(loads) + each
 
-    def store(self, dst: Quantized) -> str:
-        """Statements that quantise `values` into dst."""
+    def store(self, dst: Quantized, stages: tuple[epilogue.Stage, ...] = ()) -> str:
+        """Statements that take `values` through these stages, and quantise them into dst."""
         builder = self.builder
         each = self._each(
             "real x = values[e];",
-            builder.stages(epilogue.quantization(dst), builder.loader(self.index)),
+            builder.stages(stages + epilogue.quantization(dst), builder.loader(self.index)),
             f"put_bits(out, {self._bit_offset(dst.data)}, {dst.dtype.bits}, {builder.code()});",
         )
         return self._words(dst.data, "out") + each + self._vectors("store", dst.data, "out")

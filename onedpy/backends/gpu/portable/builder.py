@@ -21,7 +21,7 @@ from onedpy.memory.dtypes import DataType
 from onedpy.primitives import epilogue
 from onedpy.primitives.epilogue import Load
 from onedpy.primitives.operand import Operand
-from onedpy.primitives.problem import Elementwise, Problem
+from onedpy.primitives.problem import Problem
 from onedpy.symbolic import largest
 
 THREADS = 256
@@ -56,7 +56,7 @@ class KernelBuilder:
     def __init__(self, device: KernelDevice, problem: Problem) -> None:
         self.device = device
         self.problem = problem
-        self.is_copy = isinstance(problem, Elementwise) and problem.is_copy
+        self.is_copy = problem.is_copy
         """Whether elements only move, in which case they are never decoded."""
         self.real = C_TYPES[problem.arithmetic]
         if self.is_copy:

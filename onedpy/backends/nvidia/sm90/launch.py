@@ -5,14 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from onedpy.backends.gpu.gemm.planner import Planner
 from onedpy.backends.gpu.gemm.tiling import GemmShape, Tiling
 from onedpy.backends.nvidia.device import CudaDevice
 from onedpy.backends.nvidia.launch import Grid, kernel_launch
 from onedpy.backends.nvidia.sm90 import registers, tensor_map
 from onedpy.backends.nvidia.sm90.source import GemmSource, Header
+from onedpy.backends.nvidia.sm90.tensor_map import MAP_ALIGNMENT, MAP_WORDS
 from onedpy.execution.implementation import Addresses, Step
 from onedpy.memory.layout import ceil_div
-from onedpy.runtime.launch import Launch
+from onedpy.runtime.launch import Block, Launch, Word
+
+MAX_SIBLINGS = 4
+MAX_SIBLING_ROWS = 64
+"""Siblings share a launch up to this height of tile. Taller ones fill the card each by itself."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,7 @@ class HopperGemm(Step):
     source: GemmSource
     shape: GemmShape
     tiling: Tiling
+    planner: Planner
     precompiled_tilings: tuple[Tiling, ...] = ()
     """The tilings for every value of a runtime M, which are compiled before any call needs one."""
 
@@ -29,18 +36,53 @@ class HopperGemm(Step):
         self.device.prepare(map(self.source.kernel, tilings), wait=wait)
 
     def launches(self, addresses: Addresses) -> Sequence[Launch]:
-        source, tiling, shape = self.source, self.tiling, self.shape
-        src, weights = (addresses[tensor.data.name] for tensor in source.problem.inputs)
-        box_rows, sms = tiling.rows_per_load(shape), self.device.multiprocessors
-        weights_box_rows = tiling.warpgroup_tiles if source.weights.is_packed else tiling.block_n
-        if source.weights.is_n_major:
-            weights_box_rows = tiling.mainloop.swizzle_k
-        weights_map, encode_weights = tensor_map.encode(weights, source.weights, weights_box_rows)
-        src_map, encode_src = tensor_map.encode(src, source.src, box_rows)
+        return self._launches([(self, addresses)], self.tiling, self.shape)
 
-        k_tiles, triggers = ceil_div(shape.k, tiling.block_k), tiling.early_pdl_trigger(shape, sms)
-        header = Header(shape.m, shape.n, shape.k, k_tiles, shape.batches, box_rows, triggers)
-        parameters = weights_map, src_map, source.arguments.slots.struct(header, addresses).at()
-        grid = Grid(tiling.blocks(shape, sms), registers.threads(tiling), tiling.shared_bytes)
-        function = self.device.function(source.kernel(tiling))
-        return [encode_weights, encode_src, kernel_launch(function, grid, parameters)]
+    def joint_launches(self, siblings: Sequence[tuple[Step, Addresses]]) -> Sequence[Launch] | None:
+        gemms = [(step, at) for step, at in siblings if isinstance(step, HopperGemm)]
+        if not len(siblings) == len(gemms) <= MAX_SIBLINGS:
+            return None
+        whole = self.shape._replace(n=sum(gemm.shape.n for gemm, _ in gemms))
+        planner = self.planner.for_runtime_m(whole)
+        tiling, source = planner.best(whole), self.source
+        if not self._serves_siblings(tiling):
+            return None
+        if any(gemm.source.kernel(tiling) != source.kernel(tiling) for gemm, _ in gemms[1:]):
+            return None
+        others = (t for t in planner.tilings if t != tiling and self._serves_siblings(t))
+        self.device.prepare((source.kernel(t, len(gemms)) for t in others), wait=False)
+        return self._launches(gemms, tiling, whole)
+
+    def _serves_siblings(self, tiling: Tiling) -> bool:
+        gathers = self.source.problem.src_rows
+        return tiling.can_gather if gathers else tiling.block_m <= MAX_SIBLING_ROWS
+
+    def _launches(
+        self, gemms: Sequence[tuple[HopperGemm, Addresses]], tiling: Tiling, whole: GemmShape
+    ) -> Sequence[Launch]:
+        """`whole` has the columns of all the problems, which differ in nothing else."""
+        sms, box_rows = self.device.multiprocessors, tiling.rows_per_load(whole)
+        k_tiles, triggers = ceil_div(whole.k, tiling.block_k), tiling.early_pdl_trigger(whole, sms)
+        # Experts' tiles are too many and too short for a block each, so the SMs are shared out.
+        share = max(sms // len(gemms), 1) if whole.is_grouped else sms
+        words: list[Word] = [0] * (MAP_WORDS * len(gemms))
+        blocks = 0
+        for gemm, addresses in gemms:
+            shape, own = gemm.shape, tiling.blocks(gemm.shape, share)
+            header = Header(*shape[:3], k_tiles, shape.batches, box_rows, triggers, blocks, own)
+            words += gemm.source.arguments.slots.struct(header, addresses).words
+            blocks += own
+        siblings = Block(words + [0] * (-len(words) % MAP_WORDS), MAP_ALIGNMENT)
+
+        src, launches = Block([0] * MAP_WORDS, MAP_ALIGNMENT).at(), []
+        if not self.source.gathers(tiling):
+            address = gemms[0][1][self.source.problem.src.data.name]
+            launches.append(tensor_map.encode(src, address, self.source.src, box_rows))
+        for i, (gemm, addresses) in enumerate(gemms):
+            weights, address = gemm.source.weights, addresses[gemm.source.problem.weights.data.name]
+            rows = tiling.warpgroup_tiles if weights.is_packed else tiling.block_n
+            rows = tiling.mainloop.swizzle_k if weights.is_n_major else rows
+            launches.append(tensor_map.encode(siblings.at(i * MAP_WORDS), address, weights, rows))
+        grid = Grid(blocks, registers.threads(tiling), tiling.shared_bytes)
+        function = self.device.function(self.source.kernel(tiling, len(gemms)))
+        return [*launches, kernel_launch(function, grid, [src, siblings.at()])]

@@ -27,7 +27,8 @@ class HopperMatmul(TensorCoreMatmul[CudaDevice]):
         self, problem: Matmul, shape: GemmShape, tiling: Tiling, precompiled: tuple[Tiling, ...]
     ) -> Step:
         source = GemmSource(problem, self.declared, tiling.mainloop)
-        return HopperGemm(self.device, source, shape, tiling, precompiled)
+        planner = self._planner(tiling.mainloop)
+        return HopperGemm(self.device, source, shape, tiling, planner, precompiled)
 
     def rank(self, problem: Matmul) -> Rank:
         return Rank.SECOND if suits_cublaslt(self, problem) else Rank.FIRST

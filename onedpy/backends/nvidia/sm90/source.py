@@ -34,6 +34,9 @@ class Header(NamedTuple):
     """The rows of src in one TMA load."""
     early_pdl_trigger: bool
     """Whether the next kernel may launch before this one's blocks have ended."""
+    first_block: int
+    blocks: int
+    """In a launch of several siblings, these two say which of its blocks are this problem's."""
 
 
 @cache
@@ -53,10 +56,16 @@ class GemmSource:
         batch_strides = {"src": self.src.batch_strides, "weights": self.weights.batch_strides}
         self.arguments = GemmArguments(self.epilogue, batch_strides)
 
-    def kernel(self, tiling: Tiling) -> KernelSource:
+    def kernel(self, tiling: Tiling, siblings: int = 1) -> KernelSource:
+        """The kernel that runs so many problems of this kind, on one src, in one launch."""
         # Tilings could differ in the products and sums that the compiler chooses to contract.
         may_contract = not self.problem.attr.batch_invariant
-        return KernelSource("matmul", self._text(tiling), may_contract, tiling.shared_bytes)
+        text = f"#define SIBLINGS {siblings}\n{self._text(tiling)}"
+        return KernelSource("matmul", text, may_contract, tiling.shared_bytes)
+
+    def gathers(self, tiling: Tiling) -> bool:
+        """Whether the kernel follows `src_rows` itself. If not, src's rows are already in order."""
+        return bool(self.problem.src_rows) and tiling.can_gather
 
     def _text(self, tiling: Tiling) -> str:
         mainloop = self.mainloop
@@ -73,12 +82,14 @@ class GemmSource:
                 _file("ptx"),
                 self.arguments.slots.struct_declaration(Header._fields),
                 batch_functions,
+                _file("experts") if self.problem.offsets else "",
                 _file("tile_scheduler"),
                 wgmma.definitions(tiling, self.weights.is_n_major),
                 *map(_file, ("pipeline", "accumulators", "epilogue_operands")),
                 scale_functions,
                 _file("dequantize") if mainloop.kind is MainloopKind.MIXED_INPUT else "",
                 _file("mainloop_" + ("blockwise" if tiling.blockwise else mainloop.kind)),
+                _file("producer"),
                 epilogue,
                 _file("epilogue"),
                 _file("epilogue_blockwise") if tiling.blockwise else "",
@@ -149,6 +160,7 @@ class GemmSource:
             "BLOCK_M_STEP": tiling.arch.block_m_step,
             "VARIABLE_M": tiling.variable_m,
             "WEIGHTS_IN_REGISTERS": registers.holds_weights(tiling),
+            "GATHERS": self.gathers(tiling),
             "BLOCKWISE": tiling.blockwise,
             "USES_MMA_SYNC": tiling.uses_mma_sync,
             "SWIZZLE_ATOMS": tiling.swizzle_atoms,

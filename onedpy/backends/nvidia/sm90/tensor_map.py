@@ -87,16 +87,15 @@ class TmaTensor:
         return cls(width, rows, row_stride, plane, planes, steps, is_packed)
 
 
-def encode(address: Address, tensor: TmaTensor, box_rows: int) -> tuple[Address, Launch]:
-    """The address of an operand's tensor map, and the launch that encodes it there.
+def encode(tensor_map: Address, address: Address, tensor: TmaTensor, box_rows: int) -> Launch:
+    """The launch that encodes an operand's tensor map at `tensor_map`.
 
     A box is one swizzle atom wide, except that packed weights are not swizzled.
     """
     element, box_width, swizzle = 1, SWIZZLE_BYTES, f"{SWIZZLE_BYTES}B"
     if tensor.is_packed:
         element, box_width, swizzle = PACKED_ELEMENT_BYTES, PACKED_BOX_BYTES, "NONE"
-    tensor_map = Block([0] * MAP_WORDS, MAP_ALIGNMENT).at()
-    return tensor_map, driver.native("cuTensorMapEncodeTiled")(
+    return driver.native("cuTensorMapEncodeTiled")(
         tensor_map,
         int(getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element}")),
         RANK,

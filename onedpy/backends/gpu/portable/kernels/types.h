@@ -5,8 +5,8 @@
 //   as_float, as_uint, as_double, as_ulong     reinterpretation
 //   KERNEL(name), FUNCTION, UNROLL, GLOBAL, SHARED, SHARED_POINTER
 //   THREAD_ID, BLOCK_ID, BARRIER()
-// and, where the hardware has them, WAVE with SHUFFLE_XOR(value, lanes), and its own conversions
-// under NATIVE_ROUND, NATIVE_F16, NATIVE_BF16 and NATIVE_F8.
+// and, where the hardware has them, WAVE with SHUFFLE_XOR(value, lanes) and WARP_MAX(word), and its
+// own conversions under NATIVE_ROUND, NATIVE_F16, NATIVE_BF16 and NATIVE_F8.
 
 #ifndef SIZE
 #define SIZE i64  // The type of a size parameter. Its slot in a launch is always 64 bits.
@@ -33,6 +33,7 @@ FUNCTION int round_float(float x) {
 FUNCTION int narrow(i64 x) { return x > S32_MAX ? S32_MAX : x < S32_MIN ? S32_MIN : (int)x; }
 FUNCTION int saturate_int(int x, int low, int high) { return x < low ? low : x > high ? high : x; }
 
+FUNCTION i64 decode_s64(u64 code) { return (i64)code; }
 FUNCTION int decode_s32(u32 code) { return (int)code; }
 FUNCTION int decode_s8(u32 code) { return (signed char)code; }
 FUNCTION int decode_u8(u32 code) { return (int)code; }

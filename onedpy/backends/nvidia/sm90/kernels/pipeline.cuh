@@ -54,7 +54,7 @@ struct Pipeline {
 
   METHOD void init() const {
     for (int stage = 0; stage < STAGES; ++stage) {
-      barrier_init(full_barrier(stage), 1);
+      barrier_init(full_barrier(stage), 1 + GATHERS * WARP_SIZE);
       barrier_init(empty_barrier(stage), MULTICAST * WARPGROUPS * (WARPGROUP_SIZE / WARP_SIZE));
     }
     fence_barrier_init();
@@ -69,7 +69,10 @@ struct Pipeline {
   }
 
   METHOD void consumer_release_previous() const { consumer_release((stage ? stage : STAGES) - 1); }
-  METHOD void consumer_wait() const { barrier_wait(full_barrier(stage), phase); }
+  METHOD void consumer_wait() const {
+    barrier_wait(full_barrier(stage), phase);
+    if (GATHERS && !USES_MMA_SYNC) fence_proxy_async();  // Gathered rows do not come by TMA.
+  }
   METHOD void producer_acquire() const { barrier_wait(empty_barrier(stage), phase ^ 1); }
   METHOD void advance() {
     if (++stage == STAGES) stage = 0, phase ^= 1;
@@ -105,61 +108,4 @@ FUNCTION int weights_mma_offset(int i) {
 }
 FUNCTION int src_mma_offset(int i, int row = 0) {
   return i / MMAS_PER_ATOM * SRC_BOX_BYTES + row * SWIZZLE_BYTES + i % MMAS_PER_ATOM * MMA_K_BYTES;
-}
-
-// Loads one box of src for each swizzle atom, from the tile's `row` on, into every block that
-// shares it.
-FUNCTION void load_src(const Pipeline& pipeline, const TensorMap& src, int k_tile, int row, int y,
-                       int z) {
-  const u32 full_barrier = pipeline.full_barrier(pipeline.stage);
-  const int cta_mask = ((1 << MULTICAST) - 1) << split_k_rank() * MULTICAST;
-#pragma unroll
-  for (int atom = 0; atom < SWIZZLE_ATOMS; ++atom) {
-    const u32 to = pipeline.address(src_offset(atom, row));
-    const int x = (k_tile * SWIZZLE_ATOMS + atom) * SWIZZLE_BYTES;
-    if (MULTICAST == 1) tma_load(to, full_barrier, src, x, y + row, z);
-    else tma_load_multicast(to, full_barrier, src, x, y + row, z, cta_mask);
-  }
-}
-
-// Loads a k-tile of weights. `y` is the tile's first column, or its first row of packed weights.
-FUNCTION void load_weight_boxes(const Pipeline& pipeline, const TensorMap& weights, int k_tile,
-                                int y, int z) {
-  const u32 full_barrier = pipeline.full_barrier(pipeline.stage);
-#pragma unroll
-  for (int box = 0; box < WEIGHT_BOXES; ++box) {
-    const u32 to = pipeline.address(weights_offset(box));
-    const int k_box = k_tile * WEIGHT_BOXES + box;
-    if (!WEIGHTS_N_MAJOR) tma_load(to, full_barrier, weights, k_box * WEIGHT_BOX_X, y, z);
-#pragma unroll
-    for (int i = 0; i < WEIGHTS_N_MAJOR * WARPGROUP_TILES; ++i)
-      tma_load(to + i * WARPGROUP_BOX_BYTES, full_barrier, weights,
-               (y + i * WARPGROUP_N) * SRC_BYTES, k_box * SWIZZLE_K, z);
-  }
-}
-
-// The producer is one thread. It runs ahead into the next tile during the consumers' epilogue.
-FUNCTION void produce(const Args& args, const TensorMap& weights, const TensorMap& src,
-                      Pipeline pipeline) {
-  Tile tile;
-  for (TileScheduler scheduler(args, 0); scheduler.next(tile);) {
-    const int weights_z = weights_batch_offset(args, tile.batch),
-              src_z = src_batch_offset(args, tile.batch);
-    const int weights_y = MIXED_INPUT ? tile.column / WARPGROUP_N : tile.column;
-    const int rows = (VARIABLE_M ? ceil_div(tile.rows(), BLOCK_M_STEP) : MULTICAST) * args.box_rows;
-    await_previous_grid();
-    if (args.early_pdl_trigger) launch_dependent_grids();
-#pragma unroll 1
-    for (int k_tile = tile.k_tile; k_tile < tile.k_tile_end; ++k_tile, pipeline.advance()) {
-      const u32 full_barrier = pipeline.full_barrier(pipeline.stage);
-      pipeline.producer_acquire();
-      barrier_arrive_expect_tx(full_barrier, SRC_OFFSET + SWIZZLE_ATOMS * rows * SWIZZLE_BYTES);
-      load_weight_boxes(pipeline, weights, k_tile, weights_y, weights_z);
-      int row = multicast_rank() * args.box_rows;
-      if (!VARIABLE_M) load_src(pipeline, src, k_tile, row, tile.row, src_z);
-#pragma unroll 1
-      for (; VARIABLE_M && row < rows; row += MULTICAST * BLOCK_M_STEP)
-        load_src(pipeline, src, k_tile, row, tile.row, src_z);
-    }
-  }
 }

@@ -150,6 +150,22 @@ FUNCTION void tma_load_multicast(u32 to, u32 barrier, const TensorMap& map, int 
       : "memory");
 }
 
+// Copies `bytes` from global memory, and fills the rest of a chunk of 16 bytes with zeros.
+FUNCTION void copy_async(u32 to, const u8* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+
+// Arrives once this thread's copies so far have landed. The barrier's count must include it.
+FUNCTION void barrier_arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+FUNCTION void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Lets wgmma, which reads shared memory through the async proxy, see ordinary stores and copies.
+FUNCTION void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // Loads four matrices of 8 rows by 16 bytes. Each lane gives the address of one row.
 FUNCTION void ldmatrix_x4(u32 (&to)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

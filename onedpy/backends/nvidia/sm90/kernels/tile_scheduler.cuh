@@ -49,20 +49,14 @@ struct Coord {
   u32 row, column;
 };
 
-// The rows of one matrix of the batch, or of one expert.
+#if !GROUPED
+// The rows of one matrix of the batch.
 struct RowRange {
-  int batch = GROUPED ? -1 : 0;
-  int first = 0, end = 0;
+  int batch = 0, first = 0, end = 0;
 
   METHOD u32 m_tiles() const { return ceil_div(end - first, BLOCK_M); }
-#if GROUPED
-  METHOD bool advance(const Args& args) {
-    if (++batch >= args.batches) return false;
-    first = end, end = expert_end(expert_offsets(args), batch, first, args.m);
-    return true;
-  }
-#endif
 };
+#endif
 
 // Narrows a tile to the `i`th of `parts` nearly equal ranges of its rows. The result may be empty.
 FUNCTION void take_part(Tile& tile, u32 i, u32 parts) {
@@ -72,7 +66,8 @@ FUNCTION void take_part(Tile& tile, u32 i, u32 parts) {
   tile.row_end = min(tile.row_end, tile.row + int(each + (i < taller)) * BLOCK_M_STEP);
 }
 
-// Clusters take tiles round-robin. The producer and each consumer have a scheduler of their own.
+// Clusters take tiles round-robin. The producer and each consumer have a scheduler of their own,
+// which in a grouped GEMM takes a whole warp.
 //
 // With VARIABLE_M, a matrix's rows are divided evenly among its tiles, since a short tile would
 // only wait for its weights. If the last wave would leave most clusters idle, each of its tiles is
@@ -87,13 +82,15 @@ class TileScheduler {
   }
 
   METHOD bool next(Tile& tile) {
-    const u32 clusters = gridDim.x / CLUSTER_SIZE, cluster = blockIdx.x / CLUSTER_SIZE;
+    const u32 clusters = (SIBLINGS > 1 ? args.blocks : gridDim.x) / CLUSTER_SIZE;
+    const u32 cluster = this_cluster();
     if (VARIABLE_M && remaining <= 0) return false;
     const u32 parts = VARIABLE_M ? max(clusters / remaining, 1u) : 1;
     index -= cluster - cluster / parts;
     if (!find_range()) return false;
 
-    const u32 group = index / (RASTER_GROUP * n_tiles), within = index % (RASTER_GROUP * n_tiles);
+    const u32 group = index_in_range() / (RASTER_GROUP * n_tiles);
+    const u32 within = index_in_range() % (RASTER_GROUP * n_tiles);
     const u32 height = min(u32(RASTER_GROUP), range.m_tiles() - group * RASTER_GROUP);
     const u32 row = group * RASTER_GROUP + within % height;
     tile.batch = range.batch;
@@ -114,24 +111,19 @@ class TileScheduler {
   }
 
  private:
-#if GROUPED
-  METHOD u32 total_m_tiles() const {
-    u32 tiles = 0;
-    for (RowRange each; each.advance(args);) tiles += each.m_tiles();
-    return tiles;
+  METHOD u32 this_cluster() const {
+    return (blockIdx.x - (SIBLINGS > 1 ? args.first_block : 0)) / CLUSTER_SIZE;
   }
 
-  // Advances to the row range that holds tile `index`, and makes `index` relative to that range.
-  METHOD bool find_range() {
-    while (index >= range.m_tiles() * n_tiles) {
-      index -= range.m_tiles() * n_tiles;
-      if (!range.advance(args)) return false;
-    }
-    return true;
-  }
+#if GROUPED
+  METHOD u32 total_m_tiles() const { return experts.total_m_tiles(args); }
+  METHOD bool find_range() { return experts.find(args, index / n_tiles, range); }
+  METHOD u32 index_in_range() const { return index - range.first_tile * n_tiles; }
 #else
   METHOD u32 total_m_tiles() const { return args.batches * range.m_tiles(); }
+  METHOD u32 index_in_range() const { return index; }
 
+  // Advances to the matrix that holds tile `index`, and makes `index` relative to that matrix.
   METHOD bool find_range() {
     if (index >= range.m_tiles() * n_tiles) {
       range.batch += index / (range.m_tiles() * n_tiles);
@@ -145,7 +137,10 @@ class TileScheduler {
   const int warpgroup_tile;
   const u32 n_tiles;
   RowRange range;
-  u32 index = blockIdx.x / CLUSTER_SIZE;
+#if GROUPED
+  ExpertWindow experts{args};
+#endif
+  u32 index = this_cluster();
   // With VARIABLE_M, this counts the whole grid's tiles from the current wave on.
   int remaining = 0;
 };

@@ -1,0 +1,86 @@
+"""Gather, top-k and route in NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onedpy.backends.cpu.reference import Evaluate, Evaluation
+from onedpy.execution.implementation import Implementation, Step
+from onedpy.memory import host
+from onedpy.memory.dtypes import Array
+from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives import epilogue
+from onedpy.primitives.indexing import Gather, Route, TopK
+from onedpy.primitives.operand import Operand
+from onedpy.primitives.problem import Problem
+from onedpy.runtime.device import Device
+
+
+def gather(problem: Gather, run: Evaluation) -> None:
+    *_, rows, columns = problem.src.desc.dims
+    indices = run.read(problem.indices)
+    is_valid = (indices >= 0) & (indices < rows)
+
+    def stored(operand: Operand, picks: Array) -> Array:
+        at = picks // operand.group(-2) * operand.varies(-2)
+        values = host.load_rows(operand.desc, run.bytes_of(operand), at)
+        if operand.group(-1) == 1 or not operand.varies(-1):
+            return values
+        return values.repeat(operand.group(-1), 1)[:, :columns]
+
+    def term(j: int, valid: Array) -> Array:
+        def load(operand: Operand) -> Array:
+            return stored(operand, indices[valid, j]).astype(run.dtype)
+
+        values = load(problem.src.data)
+        values = epilogue.apply(epilogue.dequantization(problem.src), run.math, values, load)
+        if problem.factors:
+            values *= run.read(problem.factors)[valid, j, None].astype(run.dtype)
+        return np.asarray(values)
+
+    if problem.is_copy:
+        codes = np.zeros((len(indices), columns), problem.src.dtype.numpy)
+        codes[is_valid[:, 0]] = stored(problem.src.data, indices[is_valid])
+        run.write(problem.dst.data, codes)
+        return
+    sums = np.zeros((len(indices), columns), run.dtype)
+    for j, valid in enumerate(is_valid.T):
+        sums[slice(None) if valid.all() else valid] += term(j, valid)
+    run.finish(epilogue.apply(problem.stages, run.math, sums.reshape(run.dims), run.load))
+
+
+def top_k(problem: TopK, run: Evaluation) -> None:
+    values = run.dequantize(problem.src, run.dtype)
+    # A stable sort of the reversed row, reversed again, puts NaN first and keeps ties in order.
+    rising = np.argsort(values[..., ::-1], kind="stable")
+    columns = values.shape[-1] - 1 - rising[..., : -run.dims[-1] - 1 : -1]
+    top = np.take_along_axis(values, columns, -1)
+    if problem.softmax:
+        among, largest = values if problem.softmax == "all" else top, top[..., :1]
+        top = np.exp(top - largest) / np.exp(among - largest).sum(-1, keepdims=True)
+    run.write(problem.indices, columns)
+    run.finish(epilogue.apply(problem.stages, run.math, top, run.load))
+
+
+def route(problem: Route, run: Evaluation) -> None:
+    (count,), (_, k) = problem.ends.dims, run.dims
+    chosen = run.read(problem.src.data).astype(np.int64).ravel() - problem.first
+    is_here = (chosen >= 0) & (chosen < count)
+    order = np.argsort(np.where(is_here, chosen, count), kind="stable")
+    run.write(problem.ends, np.bincount(chosen[is_here], minlength=count).cumsum())
+    run.write(problem.src_rows, np.where(is_here[order], order // max(k, 1), -1))
+    run.write(problem.dst.data, np.where(is_here, np.argsort(order), -1).reshape(run.dims))
+
+
+FUNCTIONS = {Gather.kind: gather, TopK.kind: top_k, Route.kind: route}
+
+
+class ReferenceIndexing(Implementation[Device, Problem]):
+    name = "ref"
+    is_generic = True
+    runs_in_python = True
+
+    def schedule(self, problem: Problem, scratch: Scratchpad) -> Sequence[Step]:
+        return [Evaluate(FUNCTIONS[problem.kind], problem)]  # type: ignore[arg-type]

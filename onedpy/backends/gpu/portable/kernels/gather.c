@@ -1,0 +1,24 @@
+// Each thread computes one box of a row of dst, as the weighted sum of the rows that it names.
+
+KERNEL(gather)($parameters) {
+  ENTER();
+  const index_t t = ($first_block + BLOCK_ID) * THREADS + THREAD_ID;
+  if (t >= $threads) return;
+  const index_t i = t / $boxes, column = t % $boxes * BOX;
+
+  real sums[BOX] = {0};
+  for (index_t first = 0; first < $terms; first += IN_FLIGHT) {
+    // A term that adds nothing reads row 0: with no branch among them, loads are in flight at once.
+    UNROLL for (int step = 0; step < IN_FLIGHT; step++) {
+      const index_t j = first + step < $terms ? first + step : first;
+      const u64 index = $index;
+      const bool counts = first + step < $terms && index < $rows;
+      const index_t row = counts ? (index_t)index : 0;
+      real values[BOX];
+      $load_box
+      UNROLL for (int e = 0; e < BOX; e++) sums[e] += counts ? values[e] $times_factor : 0;
+    }
+  }
+  real* values = sums;
+  $store_box
+}

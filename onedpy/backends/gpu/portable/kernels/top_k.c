@@ -1,0 +1,86 @@
+// THREADS_PER_GROUP threads share a row. Each keeps the best of its own elements that are left, and
+// the group takes the best of those k times. Only the thread that won has to look again.
+
+// Values are compared by unsigned keys, which give NaN the last place and both zeros the same one.
+#if IS_INTEGER
+typedef u64 order_t;
+FUNCTION order_t key_of(real x) { return (u64)x ^ (u64)1 << 63; }
+#else
+#if KEY_BITS == 32
+typedef u32 order_t;
+#define BITS_OF as_uint
+#else
+typedef u64 order_t;
+#define BITS_OF as_ulong
+#endif
+FUNCTION order_t key_of(real x) {
+  const order_t sign = (order_t)1 << (KEY_BITS - 1), bits = BITS_OF(x);
+  return x != x ? ~(order_t)0 : x < 0 ? ~bits : bits | sign;
+}
+#endif
+#define NO_KEY 0  // Every value has a larger key.
+
+#define LARGER(a, b) ((a) > (b) ? (a) : (b))
+#define PLUS(a, b) ((a) + (b))
+DEFINE_REDUCTION(largest_key, order_t, LARGER)
+DEFINE_REDUCTION(largest_word, u32, LARGER)
+DEFINE_REDUCTION(group_sum, real, PLUS)
+
+#if defined(WARP_MAX) && THREADS_PER_GROUP == WAVE
+#define largest_word(value, partial) WARP_MAX(value)
+#if KEY_BITS == 32
+#define largest_key largest_word
+#endif
+#endif
+
+#define EACH_COLUMN for (index_t column = lane; column < $length; column += THREADS_PER_GROUP)
+
+KERNEL(top_k)($parameters) {
+  ENTER();
+  SHARED order_t keys[THREADS];
+  SHARED u32 words[THREADS];
+  SHARED real partial[THREADS];
+  const u32 lane = THREAD_ID % THREADS_PER_GROUP;
+  index_t t = ($first_block + BLOCK_ID) * GROUPS_PER_BLOCK + THREAD_ID / THREADS_PER_GROUP;
+  const bool has_row = t < $rows;
+  if (!has_row) t = $rows - 1;  // Such a thread must still take part in the block's barriers.
+  $locate_row
+
+  order_t own_key = NO_KEY, best_key = NO_KEY;
+  u32 own_column = 0, best_column = 0;
+  real largest = 0, total = 0;
+  for (index_t rank = 0; rank < $k; rank++) {
+    if (rank == 0 || best_column % THREADS_PER_GROUP == lane) {
+      own_key = NO_KEY;
+#pragma unroll 4
+      EACH_COLUMN {
+        const order_t key = key_of($src);
+        const bool is_left = !rank || key < best_key || (key == best_key && column > best_column);
+        if (is_left && key > own_key) own_key = key, own_column = column;
+      }
+    }
+    best_key = largest_key(own_key, keys);
+    best_column = ~largest_word(own_key == best_key ? ~own_column : 0, words);
+    if (has_row && rank % THREADS_PER_GROUP == lane) $store_index
+#if SOFTMAX_OF_ALL || SOFTMAX_OF_TOP
+    const index_t column = best_column;
+    if (rank == 0) largest = $src;
+    if (SOFTMAX_OF_TOP) total += exp($src - largest);
+#endif
+  }
+#if SOFTMAX_OF_ALL
+  EACH_COLUMN total += exp($src - largest);
+  total = group_sum(total, partial);
+#endif
+
+  // A thread reads back only the indices that it stored itself.
+  for (index_t rank = lane; has_row && rank < $k; rank += THREADS_PER_GROUP) {
+    const index_t column = $index;
+    real x = $src;
+#if SOFTMAX_OF_ALL || SOFTMAX_OF_TOP
+    x = exp(x - largest) / total;
+#endif
+    $epilogue
+    $store
+  }
+}

@@ -1,0 +1,93 @@
+"""Layers that read the same input, run together: q, k and v, or a gate and its up projection.
+
+The input is quantised once, and with few rows one kernel computes all the results. Each layer keeps
+its own weights, so a layer with hooks, or one that has been wrapped or replaced, is simply called.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from onedpy.torch import launcher, modes, ops
+
+SILU_CLASSES = (
+    ("torch.nn.modules.activation", "SiLU"),
+    ("transformers.activations", "SiLUActivation"),
+)
+
+
+def project(layers: Sequence[Any], x: Any, *routing: Tensor) -> list[Tensor]:
+    """`[layer(x, *routing) for layer in layers]`."""
+    if _can_share(layers, x):
+        return run(layers, x, routing)
+    return [layer(x, *routing) for layer in layers]
+
+
+def gated(activation: Callable[[Any], Any], gate: Any, up: Any, x: Any, *routing: Tensor) -> Any:
+    """`activation(gate(x, *routing)) * up(x, *routing)`."""
+    if not _can_share((gate, up), x):
+        return activation(gate(x, *routing)) * up(x, *routing)
+    if gate._shape == up._shape and _is_silu(activation):
+        return run((gate, up), x, routing, is_gated=True)[0]
+    first, second = run((gate, up), x, routing)
+    return activation(first) * second
+
+
+def run(
+    layers: Sequence[Any], x: Tensor, routing: Sequence[Tensor], *, is_gated: bool = False
+) -> list[Tensor]:
+    """The layers' matmuls, as `launcher.linears` describes."""
+    packed, biases, keys, has_bias = [], [], [], []
+    for layer in layers:
+        buffers = layer._buffers
+        bias = buffers["bias"] if "bias" in buffers else layer.bias  # noqa: SIM401
+        packed.append(buffers["packed"])
+        keys.append(layer._key)
+        has_bias.append(bias is not None)
+        if bias is not None:
+            biases.append(bias)
+    operator: Any = ops.linears
+    if is_dynamo_compiling() or modes.is_any_active():
+        if torch._C._is_any_autocast_enabled() or forward_ad._current_level >= 0:
+            x, biases = modes.operand(x), [modes.operand(bias) for bias in biases]
+    elif modes.are_plain(x, *packed, *biases, *routing):
+        operator = launcher.linears
+    return operator(x, packed, biases, list(routing), "\n".join(keys), has_bias, is_gated)  # type: ignore[no-any-return]
+
+
+def is_bare(layer: Any) -> bool:
+    """Whether to call this module would run one quantised matmul, and nothing else."""
+    return getattr(type(layer), "_is_bare", False) and _runs_only_forward(layer)
+
+
+def _can_share(layers: Sequence[Any], x: Any) -> bool:
+    if not isinstance(x, Tensor) or x.is_nested:
+        return False
+    for layer in layers:
+        if not is_bare(layer) or layer._buffers["input_order"] is not None:
+            return False
+    return True
+
+
+def _is_silu(activation: Any) -> bool:
+    if activation is nn.functional.silu:
+        return True
+    kind = type(activation)
+    return (kind.__module__, kind.__name__) in SILU_CLASSES and _runs_only_forward(activation)
+
+
+def _runs_only_forward(module: nn.Module) -> bool:
+    shared = nn.modules.module
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or shared._global_forward_hooks
+        or shared._global_forward_pre_hooks
+        or "forward" in module.__dict__
+    )
