@@ -25,7 +25,7 @@ SILU_CLASSES = (
 def project(layers: Sequence[Any], x: Any, *routing: Tensor) -> list[Tensor]:
     """`[layer(x, *routing) for layer in layers]`."""
     if _can_share(layers, x):
-        return run(layers, x, routing)
+        return [*run(layers, x, routing)]  # Dynamo cannot pop from an operator's own list.
     return [layer(x, *routing) for layer in layers]
 
 

@@ -46,13 +46,13 @@ def test_a_type_by_pytorch_dtype():
     for name, spelling in SPELLINGS.items():
         if hasattr(torch, spelling):
             assert od.MemoryDesc((1,), getattr(torch, spelling)).dtype == name
-    with pytest.raises(od.InvalidArgument, match="int64"):
-        od.MemoryDesc((1,), torch.int64)
+    with pytest.raises(od.InvalidArgument, match="int16"):
+        od.MemoryDesc((1,), torch.int16)
 
 
 @pytest.mark.parametrize(
     "given",
-    ["F32", "s16", "", None, 4, np.int64, np.bool_, np.dtype(">f4"), ml_dtypes.float8_e4m3, dict],
+    ["F32", "s16", "", None, 4, np.uint64, np.bool_, np.dtype(">f4"), ml_dtypes.float8_e4m3, dict],
 )
 def test_other_types_are_refused_with_the_choices(given):
     with pytest.raises(od.InvalidArgument, match="f8_e4m3"):
@@ -76,3 +76,18 @@ def test_other_types_are_refused_with_the_choices(given):
 def test_known_bytes(cpu, dtype, values, expected):
     memory = od.Memory(od.MemoryDesc((len(values),), dtype), cpu).write(np.array(values))
     assert memory.read_bytes().tobytes() == expected
+
+
+def test_indices_of_64_bits_are_exact_and_saturate(cpu):
+    memory, largest = od.Memory(od.MemoryDesc((3,), np.int64), cpu), 2**63 - 1
+    assert memory.write(np.int64([largest, -1, 2**53 + 1])).numpy().tolist() == [
+        largest,
+        -1,
+        2**53 + 1,
+    ]
+    assert memory.write(np.array([1e30, -1e30, np.nan])).numpy().tolist() == [largest, -(2**63), 0]
+    assert memory.write(np.uint64([2**64 - 1, 2**53 + 1, 0])).numpy().tolist() == [
+        largest,
+        2**53 + 1,
+        0,
+    ]

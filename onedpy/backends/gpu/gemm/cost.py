@@ -14,6 +14,8 @@ EXPERT_IMBALANCE = 1.75
 
 def cycles(tiling: Tiling, shape: GemmShape, sms: int) -> float:
     """The kernel's time. A grouped GEMM is taken to be routed at random, as the host cannot see."""
+    if tiling.blockwise and tiling.variable_m and not shape.is_grouped:
+        return math.inf  # Its heights are too coarse for anything but experts' ragged ends.
     costs = tiling.arch.costs
     matrices, m_tiles = _m_tiles(tiling, shape)
     rows = shape.m * (1 if shape.is_grouped else shape.batches) / m_tiles
@@ -55,6 +57,8 @@ def _k_tile(tiling: Tiling, shape: GemmShape, blocks: int, sms: int, rows: float
     if tiling.variable_m:  # The model takes the point between the mean height and the tallest.
         tallest = math.ceil(rows / arch.block_m_step) * arch.block_m_step
         mma_rows = loaded_rows = (rows + tallest) / 2
+        if tiling.blockwise:  # Each warpgroup multiplies at least one wgmma's rows.
+            mma_rows = max(mma_rows, tiling.warpgroups * arch.warpgroup_tile_n)
 
     per_row, fixed, stall = costs.mma[tiling.mainloop_variant]
     mma = per_row * mma_rows + fixed + costs.variable_m * tiling.variable_m

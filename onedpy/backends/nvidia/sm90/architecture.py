@@ -50,6 +50,7 @@ class Hopper(Architecture):
         if mainloop.block_scales:
             blockwise = partial(two, blockwise=True)
             found += [blockwise(128), blockwise(256), blockwise(256, multicast=2)]
+            found += [blockwise(256, multicast=n, variable_m=True) for n in (1, 2)]
         return found
 
     def can_load(self, desc: MemoryDesc) -> bool:

@@ -4,7 +4,8 @@
 constexpr int BLOCKWISE_SUBTILES = WARPGROUP_M / SUBTILE_ROWS * WARPGROUP_TILES;
 
 FUNCTION Tile subtile_of(Tile tile, int subtile, int warpgroup) {
-  tile.row += warpgroup * WARPGROUP_M + subtile / WARPGROUP_TILES * SUBTILE_ROWS;
+  const int row = subtile / WARPGROUP_TILES * SUBTILE_ROWS;
+  tile.row += block_row(warpgroup, row / WGMMA_M) + row % WGMMA_M;
   tile.column += subtile % WARPGROUP_TILES * WARPGROUP_N;
   return tile;
 }

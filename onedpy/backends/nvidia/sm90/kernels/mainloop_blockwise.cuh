@@ -11,6 +11,9 @@ constexpr int M_BLOCKS = WARPGROUP_M / WGMMA_M;
 constexpr int MMA_ACCUMS = BLOCK_N / 2;
 static_assert(GROUP_K == BLOCK_K && MMA_ROWS == BLOCK_N, "a k-tile is one group");
 
+// The warpgroups take blocks of WGMMA_M rows in turn, so that both have work in a short tile.
+FUNCTION int block_row(int warpgroup, int block) { return (block * WARPGROUPS + warpgroup) * WGMMA_M; }
+
 // The four threads of a quad hold the same rows, so each loads the scales of one k-tile in four.
 constexpr int QUAD = 4;
 constexpr int THREAD_ROWS = 2 * M_BLOCKS;
@@ -24,7 +27,7 @@ struct ScaleLoader {
     return min((k_tile + threadIdx.x % QUAD) * BLOCK_K, args.k - 1u);
   }
   METHOD Coord src_coord(const Args& args, const Tile& tile, int k_tile, int i) const {
-    const int row = warpgroup * WARPGROUP_M + i / 2 * WGMMA_M + accum_column() + i % 2 * 8;
+    const int row = block_row(warpgroup, i / 2) + accum_column() + i % 2 * 8;
     return {tile.batch, u32(min(tile.row + row, tile.row_end - 1)), k(args, k_tile)};
   }
   FUNCTION Coord weights_coord(const Args& args, const Tile& tile, int k_tile) {
@@ -47,9 +50,10 @@ struct ScaleLoader {
   }
 };
 
-// `loader` must already have loaded the scales of the first k-tiles.
-FUNCTION void mainloop(const Args& args, const Tile& tile, ScaleLoader& loader, Pipeline& pipeline,
-                       Accumulators& accum) {
+// Multiplies the warpgroup's first BLOCKS blocks of rows.
+template <int BLOCKS>
+FUNCTION void mma_k_tiles(const Args& args, const Tile& tile, ScaleLoader& loader,
+                          Pipeline& pipeline, Accumulators& accum) {
   // The threads of a quad exchange their scales through the epilogue buffer, which costs only one
   // load for each k-tile.
   struct alignas(4 * THREAD_ROWS) Scales {
@@ -61,18 +65,19 @@ FUNCTION void mainloop(const Args& args, const Tile& tile, ScaleLoader& loader, 
   Scales scales;
 #pragma unroll 1
   for (u32 k_tile = 0; k_tile < args.k_tiles; ++k_tile, pipeline.advance()) {
-    const GmmaDescriptor src = pipeline.descriptor(src_offset(0, warpgroup * WARPGROUP_M));
+    const GmmaDescriptor src = pipeline.descriptor(src_offset(0, block_row(warpgroup, 0)));
     const GmmaDescriptor weights = pipeline.descriptor(weights_offset(0));
     pipeline.consumer_wait();
+    if (BLOCKS == 0) __syncwarp(), pipeline.consumer_release(pipeline.stage);
 #pragma unroll
-    for (int part = 0; part < M_BLOCKS; ++part) {
+    for (int part = 0; part < BLOCKS; ++part) {
       PartialAccum partial[MMA_ACCUMS];
       // The last promotion must end before these partial accumulators take its registers.
       fence_operand(accum.at);
       warpgroup_arrive();
 #pragma unroll
       for (int i = 0; i < MMAS_PER_ATOM; ++i)
-        wgmma(Rows<BLOCK_N>(), partial, src + src_mma_offset(i, part * WGMMA_M),
+        wgmma(Rows<BLOCK_N>(), partial, src + src_mma_offset(i, block_row(0, part)),
               weights + weights_mma_offset(i), i > 0);
       warpgroup_commit_batch();
       if (part == 0 && k_tile % QUAD == 0) {
@@ -85,7 +90,7 @@ FUNCTION void mainloop(const Args& args, const Tile& tile, ScaleLoader& loader, 
       if (part == 0) scales = exchange[k_tile % QUAD];
       warpgroup_wait<0>();
       fence_operand(partial);
-      if (part == M_BLOCKS - 1) pipeline.consumer_release(pipeline.stage);
+      if (part == BLOCKS - 1) pipeline.consumer_release(pipeline.stage);
 #pragma unroll
       for (int i = 0; i < MMA_ACCUMS; ++i) {
         Accum& sum = accum.at[part * MMA_ACCUMS + i];
@@ -93,5 +98,17 @@ FUNCTION void mainloop(const Args& args, const Tile& tile, ScaleLoader& loader, 
       }
     }
   }
-  sync_warpgroup(warpgroup);  // The epilogue will overwrite the buffer.
+}
+
+// `loader` must already have loaded the scales of the first k-tiles.
+FUNCTION void mainloop(const Args& args, const Tile& tile, ScaleLoader& loader, Pipeline& pipeline,
+                       Accumulators& accum) {
+  const auto has_block = [&](int block) {
+    return !VARIABLE_M || block_row(loader.warpgroup, block) < tile.rows();
+  };
+  static_assert(M_BLOCKS <= 2, "there is a loop for each number of blocks");
+  if (has_block(M_BLOCKS - 1)) mma_k_tiles<M_BLOCKS>(args, tile, loader, pipeline, accum);
+  else if (has_block(0)) mma_k_tiles<1>(args, tile, loader, pipeline, accum);
+  else mma_k_tiles<0>(args, tile, loader, pipeline, accum);
+  sync_warpgroup(loader.warpgroup);  // The epilogue will overwrite the buffer.
 }

@@ -25,6 +25,7 @@ FUNCTION void consume(const Args& args, int warpgroup, Pipeline pipeline) {
     if (more) loader.load(args, next_tile, 0);
 #pragma unroll 1
     for (int subtile = 0; subtile < BLOCKWISE_SUBTILES; ++subtile) {
+      if (VARIABLE_M && subtile_of(tile, subtile, warpgroup).rows() <= 0) break;
       const Operands operands = next;
       load_first_operands(args, subtile_of(tile, subtile + 1, warpgroup), next);
       stage_blockwise_subtile(accum, subtile, warpgroup);

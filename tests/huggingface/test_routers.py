@@ -1,0 +1,69 @@
+"""A router's softmax and top-k run in one kernel, wherever that is the same computation."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+from onedpy.torch import dequantize_, routing
+from tests.huggingface.models import WIDTH, make
+from tests.pytorch.support import assert_near, quantized
+
+pytestmark = pytest.mark.engines("cpu", "cuda")
+
+
+@pytest.fixture
+def fused(monkeypatch):
+    calls, top_k = [], routing.top_k
+    monkeypatch.setattr(routing, "top_k", lambda *args: calls.append(args[2]) or top_k(*args))
+    return calls
+
+
+def routers(name, device, **changes):
+    """A block after quantisation, its router, and a copy of that from before."""
+    block = make(name, device, num_hidden_layers=2, **changes).model.layers[1].mlp
+    router = getattr(block, "router", None) or block.gate
+    router.weight.data.normal_(std=0.2)
+    before = copy.deepcopy(router)
+    return quantized(block), router, before
+
+
+def assert_same_routing(got, expected):
+    assert [t.dtype for t in got] == [t.dtype for t in expected]
+    assert got[0].equal(expected[0]) and got[2].equal(expected[2])
+    assert_near(got[1], expected[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "calls"),
+    [
+        ("qwen3_moe", {"norm_topk_prob": True}, ["top"]),
+        ("qwen3_moe", {"norm_topk_prob": False}, ["all"]),
+        ("mixtral", {}, ["top"]),
+        ("gpt_oss", {"num_experts_per_tok": 2}, ["top"]),
+        ("deepseek_v3", {}, []),
+    ],
+)
+@torch.no_grad()
+def test_routers_give_what_they_gave(device, fused, name, changes, calls):
+    block, router, before = routers(name, device, **changes)
+    x = torch.randn(9, WIDTH, device=device)
+    assert_same_routing(router(x), before(x))
+    assert fused == calls
+    assert_same_routing(pickle.loads(pickle.dumps(router))(x), before(x))
+    dequantize_(block)
+    assert type(router) is type(before)
+
+
+def test_other_settings_and_gradients_are_left_to_the_router(device, fused):
+    _, router, before = routers("qwen3_moe", device)
+    x = torch.randn(9, WIDTH, device=device)
+    assert router(x)[1].requires_grad
+    for name, value in (("top_k", 3), ("norm_topk_prob", not router.norm_topk_prob)):
+        changed = [copy.deepcopy(module) for module in (router, before)]
+        for module in changed:
+            setattr(module, name, value)
+        with torch.no_grad():
+            assert_same_routing(*(module(x) for module in changed))
+    assert not fused

@@ -1,0 +1,221 @@
+"""Layers that read the same input run together, wherever that is the same computation."""
+
+import copy
+import logging
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from onedpy.torch import SCHEMES, dequantize_, launcher, load_
+from tests.pytorch.support import MLP, K, N, assert_near, float_type, quantized, tokens
+
+pytestmark = pytest.mark.engines("cpu", "cuda")
+
+
+class Attention(nn.Module):
+    def __init__(self, has_k_bias=True):
+        super().__init__()
+        self.q, self.k, self.v = nn.Linear(K, K), nn.Linear(K, N, has_k_bias), nn.Linear(K, N)
+        self.norm = nn.Tanh()
+
+    def forward(self, x, scale=0.5):
+        shape = *x.shape[:-1], K // N, N
+        q = self.norm(self.q(x).view(shape)) * scale
+        k, v = self.k(x).view(-1, N), self.v(x).flatten()
+        return torch.cat([q.flatten(), k.flatten(), v])
+
+
+class Rebinds(Attention):
+    def forward(self, x):
+        k = self.k(x)
+        x = x * 2
+        return k + self.v(x)
+
+
+class Writes(Attention):
+    def forward(self, x):
+        return self.k(x) + x.mul_(2)[..., :N] + self.v(x)
+
+
+class WritesAnAlias(Attention):
+    def forward(self, x):
+        alias = x.view(-1)
+        k = self.k(x)
+        alias += 1
+        return k + self.v(x)
+
+
+class WritesAnAliasOfAResult(Attention):
+    def forward(self, x):
+        q = self.q(x)
+        x = (q, x)[0]
+        k = self.k(x)
+        q = q.add_(1)
+        return k + self.v(x)
+
+
+class PassesItOn(Attention):
+    def forward(self, x):
+        k = self.k(x)
+        other = F.relu(x, True)
+        return k + self.v(x) + other[..., :N]
+
+
+class Branches(Attention):
+    def forward(self, x):
+        k = self.k(x)
+        return self.v(x) if self.training else k
+
+
+class Inherits(Attention):
+    def forward(self, x):
+        self.__seen = self.k(x) - self.v(x)
+        return super().forward(x) + self.__seen.sum()
+
+
+class Functional(MLP):
+    def forward(self, x):
+        return self.down_proj(self.up_proj(x) * F.silu(self.gate_proj(x)))
+
+
+@pytest.fixture
+def joined(monkeypatch):
+    """The number of layers in each joint call, and whether it was gated."""
+    calls, linears = [], launcher.linears
+
+    def record(x, packed, *rest):
+        calls.append((len(packed), rest[-1]))
+        return linears(x, packed, *rest)
+
+    monkeypatch.setattr(launcher, "linears", record)
+    return calls
+
+
+def model_of(module, device, scheme="w8a8"):
+    return quantized(nn.Sequential(module).to(device, float_type(device)).eval(), scheme)
+
+
+def apart(model, x):
+    """The result of the module's own forward, which calls each layer by itself."""
+    (module,) = model
+    return getattr(module, "_plain_class", type(module)).forward(module, x)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(("kind", "call"), [(Attention, (3, False)), (MLP, (2, True))])
+def test_every_scheme_at_every_height(device, joined, scheme, kind, call):
+    model = model_of(kind(), device, scheme)
+    if kind is MLP:
+        model[0].down_proj = nn.Identity()  # It would round the activations again.
+    for shape in ((1,), (2, 5), (30,), (60,), (300,), (0,)):
+        x = tokens(device, *shape, K)
+        assert_near(model(x), apart(model, x))
+    assert joined == [call] * 6
+
+
+@pytest.mark.parametrize(
+    "kind", [Rebinds, Writes, WritesAnAlias, WritesAnAliasOfAResult, PassesItOn, Branches]
+)
+def test_layers_stay_apart_unless_their_input_is_provably_the_same(device, joined, kind):
+    model, x = model_of(kind(), device), tokens(device, 3, K)
+    with torch.inference_mode():
+        assert model(x.clone()).equal(apart(model, x.clone()))
+    assert not joined and type(model[0]) is kind
+
+
+@pytest.mark.parametrize(
+    ("module", "calls"),
+    [
+        (Inherits, [(2, False)]),
+        (Functional, [(2, True)]),
+        (lambda: MLP(nn.GELU()), [(2, False)]),
+        (lambda: Attention(has_k_bias=False), [(3, False)]),
+    ],
+)
+def test_other_spellings(device, joined, module, calls):
+    model, x = model_of(module(), device, "w8a16"), tokens(device, 3, K)
+    assert_near(model(x), apart(model, x))
+    assert joined == calls
+
+
+def test_the_input_is_quantised_once(device, caplog, monkeypatch):
+    monkeypatch.setenv("ONEDPY_VERBOSE", "1")
+    model = model_of(Attention(), device, "fp8_rowwise")
+    caplog.clear()
+    with caplog.at_level(logging.INFO, "onedpy"):
+        model.half()(tokens(device, 7, K).half())
+    runs = [line.split(",")[2] for line in caplog.messages if ",exec," in line]
+    assert runs == ["reorder", "matmul", "matmul", "matmul"]
+
+
+@pytest.mark.engines("cuda")
+@pytest.mark.parametrize(
+    ("scheme", "kernels"), [("w4a16", ["matmul"]), ("w8a8", ["quantize", "matmul"])]
+)
+def test_few_rows_take_one_matmul(device, scheme, kernels):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only the Hopper kernels share a launch")
+    model, x = model_of(Attention(), device, scheme), tokens(device, 2, K)
+    model(x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        model(x)
+        torch.cuda.synchronize()
+    assert [e.name for e in profile.events() if e.name in ("quantize", "matmul")] == kernels
+
+
+def test_layers_in_different_schemes(device, joined):
+    model = nn.Sequential(Attention()).to(device, float_type(device))
+    for name, scheme in (("0.q", "w8a8"), ("0.k", "w4a16"), ("0.v", "fp8_blockwise")):
+        quantized(model, scheme, filter=lambda other, _, name=name: other == name)
+    x = tokens(device, 3, K)
+    assert model(x).equal(apart(model, x))
+    assert joined == [(3, False)]
+
+
+@pytest.mark.parametrize("member", ["gate_proj", "up_proj", "act_fn"])
+def test_later_hooks_and_replacements_are_honoured(device, member):
+    model, x = model_of(MLP(), device, "w8a16"), tokens(device, 3, K)
+    before, original = model(x), getattr(model[0], member)
+    with original.register_forward_hook(lambda module, args, output: -output):
+        assert_near(model(x), apart(model, x))
+    setattr(model[0], member, nn.Sequential(original, nn.Tanh()))
+    assert_near(model(x), apart(model, x))
+    setattr(model[0], member, original)
+    assert model(x).equal(before)
+
+
+def test_a_later_patch_of_the_class_is_honoured(device, monkeypatch):
+    model = model_of(MLP(), device)
+    monkeypatch.setattr(MLP, "forward", lambda self, x: "patched")
+    assert model(None) == "patched"
+
+
+def test_the_module_keeps_its_names_and_copies(device, joined):
+    floats = nn.Sequential(Attention()).to(device, float_type(device))
+    model, x = quantized(copy.deepcopy(floats)), tokens(device, 3, K)
+    assert isinstance(model[0], Attention) and type(model[0]).__name__ == "Attention"
+    assert floats.state_dict().keys() <= model.state_dict().keys()
+    expected = model(x)
+    copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    for other in (*copies, load_(floats, model.state_dict())):
+        assert other(x).equal(expected)
+    assert len(joined) == 4
+    assert type(dequantize_(model)[0]) is Attention
+
+
+@pytest.mark.parametrize("kind", [Attention, MLP])
+def test_tracers_autocast_and_autograd(device, kind):
+    model, x = model_of(kind(), device, "w8a16"), tokens(device, 3, K)
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert compiled(x).equal(model(x))
+    assert torch.export.export(model, (x,)).module()(x).equal(model(x))
+    with torch.autocast(device.type, torch.float16):
+        assert_near(model(x), apart(model, x), 2e-3)
+        assert model(x).dtype == torch.float16
+    for function in (model, compiled):
+        with pytest.raises(RuntimeError, match="no backward pass"):
+            function(x.clone().requires_grad_()).sum().backward()
