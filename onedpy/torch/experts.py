@@ -11,7 +11,10 @@ import onedpy as od
 from onedpy.torch import adapters, floats, launcher, routing, siblings
 from onedpy.torch.grafts import Graft
 from onedpy.torch.layer import PackedLayer
+from onedpy.torch.schemes import SCHEMES, scheme_named
 from onedpy.torch.stored import FLOATS
+
+QUANTISE_INPUTS = tuple(name for name in SCHEMES if scheme_named(name).activations)
 
 
 class GroupedLinear(PackedLayer):
@@ -73,7 +76,7 @@ class QuantizedExperts(Graft):
         """
         _check_routing(hidden_states, top_k_index, top_k_weights)
         dst_rows, src_rows, ends = routing.route(top_k_index, self.down._shape[0], self._first)
-        rows = self.down(self._activations(hidden_states, ends, src_rows), ends)
+        rows = self._rows(hidden_states, ends, src_rows)
         if getattr(self, "has_post_expert_norm", False):
             experts = launcher.experts_of_rows(len(rows), ends) + self._first
             rows = self._apply_post_expert_norm(rows, experts)  # type: ignore[operator]
@@ -84,13 +87,18 @@ class QuantizedExperts(Graft):
             raise od.InvalidArgument(adapters.REFUSAL)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
-    def _activations(self, x: Tensor, ends: Tensor, src_rows: Tensor) -> Any:
+    def _rows(self, x: Tensor, ends: Tensor, src_rows: Tensor) -> Any:
+        """Each routed row's output."""
+        up, down = self.up, self.down
         if not self.has_gate:
-            return self.act_fn(self.up(x, ends, src_rows))
-        if self._is_swiglu:
-            return siblings.gated(nn.functional.silu, self.gate, self.up, x, ends, src_rows)
-        both = siblings.project([self.gate, self.up], x, ends, src_rows)
-        return self._apply_gate(floats.joined(self, both))  # type: ignore[operator]
+            return down(self.act_fn(up(x, ends, src_rows)), ends)
+        is_fused = self._is_swiglu and siblings.can_share([down], x)
+        if is_fused and down.scheme not in QUANTISE_INPUTS:
+            return down(siblings.gated(nn.functional.silu, self.gate, up, x, ends, src_rows), ends)
+        both = siblings.project([self.gate, up], x, ends, src_rows)
+        if is_fused:  # The gate costs nothing in the pass that quantises its result.
+            return siblings.run([down], both[0], [ends], up=both[1])[0]
+        return down(self._apply_gate(floats.joined(self, both)), ends)  # type: ignore[operator]
 
 
 def _check_routing(x: Tensor, index: Tensor, weights: Tensor) -> None:

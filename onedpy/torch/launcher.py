@@ -19,6 +19,9 @@ from onedpy.torch.stored import FLOATS, expect
 Weights: TypeAlias = tuple[str, Tensor, Tensor | None]
 """The key that says how a layer's weight is packed, its buffer, and its bias."""
 
+SEPARATOR = "|"
+"""No key holds it. Inductor prints an operator's arguments in comments, which a newline ends."""
+
 _planner = lru_cache(chain.MAX_PLANNERS)(LayersPlanner)
 
 
@@ -44,6 +47,7 @@ def repeat(
 
 def linears(
     x: Tensor,
+    up: Tensor | None,
     packed: Sequence[Tensor],
     biases: Sequence[Tensor],
     routing: Sequence[Tensor],
@@ -53,25 +57,26 @@ def linears(
 ) -> list[Tensor]:
     """Several layers' results for one input or, if `is_gated`, silu(the first) × the second.
 
-    `keys` has a line for each layer. For experts, `routing` has the row at which each one's rows
-    end and, unless x is already sorted by expert, the token of each row.
+    `keys` has each layer's. For experts, `routing` has the row at which each one's rows end and,
+    unless x is already sorted by expert, the token of each row. With `up`, the input is silu(x) ×
+    up, which is computed as the layers quantise it.
     """
-    call_key = keys, x.shape, is_gated, len(routing), *has_bias
-    inputs = [x, *packed, *biases, *routing]
+    call_key: tuple[object, ...] = keys, x.shape, up is None, is_gated, len(routing), *has_bias
+    inputs = [x, *packed, *biases, *(() if up is None else (up,)), *routing]
     if (results := chain.calls.repeat(call_key, inputs)) is not None:
         return results
     layers = list(unzipped(keys, packed, biases, has_bias))
     if routing and (scales := _row_scales(x, layers, routing)):
         call_key, inputs = (*call_key, "with scales"), inputs + scales
-    gate = Gate.SECOND_LAYER if is_gated else Gate.NONE
-    return chain.run(call_key, inputs, lambda: _plan(x, layers, None, routing, gate))
+    gate = Gate.SECOND_LAYER if is_gated else Gate.NONE if up is None else Gate.INPUT
+    return chain.run(call_key, inputs, lambda: _plan(x, layers, up, routing, gate))
 
 
 def unzipped(
     keys: str, packed: Sequence[Tensor], biases: Sequence[Tensor], has_bias: Sequence[bool]
 ) -> Iterator[Weights]:
     rest = iter(biases)
-    for key, buffer, is_biased in zip(keys.split("\n"), packed, has_bias, strict=True):
+    for key, buffer, is_biased in zip(keys.split(SEPARATOR), packed, has_bias, strict=True):
         yield key, buffer, next(rest) if is_biased else None
 
 
@@ -97,6 +102,9 @@ def _plan(
     x: Tensor, weights: Sequence[Weights], up: Tensor | None, routing: Sequence[Tensor], gate: Gate
 ) -> TensorCall:
     layers, shapes = [], []
+    if gate is Gate.INPUT:
+        expect("up", up, tuple(x.shape), x.dtype)
+        up = None
     for key, packed, bias in weights:
         packing = Packing.find(key, packed.device)
         shapes.append(checked_shape(x, packed, bias, up, routing, packing.format.shape))

@@ -13,7 +13,7 @@ _library = torch.library.Library("onedpy", "FRAGMENT")  # type: ignore[no-untype
 _library.define("linear(Tensor x, Tensor packed, Tensor? bias, Tensor? up, str key) -> Tensor")  # type: ignore[no-untyped-call]
 _library.impl("linear", launcher.linear, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
 _library.define(  # type: ignore[no-untyped-call]
-    "linears(Tensor x, Tensor[] packed, Tensor[] biases, Tensor[] routing, str keys, "
+    "linears(Tensor x, Tensor? up, Tensor[] packed, Tensor[] biases, Tensor[] routing, str keys, "
     "bool[] has_bias, bool is_gated) -> Tensor[]"
 )
 _library.impl("linears", launcher.linears, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
@@ -30,6 +30,7 @@ def _(x: Tensor, packed: Tensor, bias: Tensor | None, up: Tensor | None, key: st
 @torch.library.register_fake("onedpy::linears", lib=_library)  # type: ignore[untyped-decorator]
 def _(
     x: Tensor,
+    up: Tensor | None,
     packed: list[Tensor],
     biases: list[Tensor],
     routing: list[Tensor],

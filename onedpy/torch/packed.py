@@ -121,11 +121,13 @@ class Packing:
                 f"packed is {packed.dtype} of shape {tuple(packed.shape)}, not {self.size} bytes"
             )
 
-    def quantize_pd(self, dtype: torch.dtype) -> od.PrimitiveDesc:
-        """Of the activations."""
+    def quantize_pd(self, dtype: torch.dtype, *, is_gated: bool = False) -> od.PrimitiveDesc:
+        """Of the activations or, if `is_gated`, of their silu times another tensor."""
         dims = od.RUNTIME, self.format.in_features
         src, dst = od.MemoryDesc(dims, dtype), od.MemoryDesc(dims, self._recipe.activations)
-        return od.reorder_pd(self.engine, src, dst, od.Attr(*self._src_attr("dst")))
+        return od.reorder_pd(
+            self.engine, src, dst, od.Attr(*self._src_attr("dst"), _gate(src) * is_gated)
+        )
 
     @property
     def hides_nan(self) -> bool:
@@ -159,7 +161,7 @@ class Packing:
         if "zero_points" in self.names:
             zero_points["weights"] = od.ZeroPoints(axes=axes, groups=groups, dtype=recipe.weights)
         dst = od.MemoryDesc((od.RUNTIME, n), dtype)
-        post_ops: list[Any] = [od.Eltwise("swish"), od.Binary("mul", dst)] if is_gated else []
+        post_ops = _gate(dst) * is_gated
         if self.hides_nan:
             post_ops.append(od.Binary("mul", od.MemoryDesc((od.RUNTIME, 1), "f32")))
         describe: Any = od.grouped_matmul_pd if stack else od.matmul_pd
@@ -226,6 +228,10 @@ class Packing:
         size = self._recipe.activation_group_size
         groups = (1, size) if size else None
         return {tensor: od.Scales(3 if groups else 1, groups=groups, dynamic=tensor == "dst")}, {}
+
+
+def _gate(up: od.MemoryDesc) -> list[Any]:
+    return [od.Eltwise("swish"), od.Binary("mul", up)]
 
 
 def format_of(key: str) -> Format:

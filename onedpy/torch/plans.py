@@ -19,7 +19,7 @@ from onedpy.torch.packed import ARGUMENTS, Packing
 AS_DST = {f"src{suffix}": f"dst{suffix}" for suffix in ("", "_scales", "_zero_points")}
 """The matmul's arguments that the quantising reorder shares, and its names for them."""
 UP = "post_op_1"
-"""A gated matmul's name for the factor that follows its activation."""
+"""A gated primitive's name for the factor that follows its activation."""
 NAN_CHECK = "nan_check"
 """Stands for the operand of a matmul's last post-op, if its packing `hides_nan`."""
 
@@ -30,11 +30,19 @@ class Layer(NamedTuple):
 
 
 class Gate(Enum):
-    """Whether the result is silu(the first layer's output) × up, and where `up` comes from."""
+    """Where silu(gate) × up is computed, if anywhere."""
 
     NONE = auto()
     GIVEN = auto()
+    """The gate is the layer's output, and `up` is an operand."""
     SECOND_LAYER = auto()
+    """The gate is the first layer's output, and `up` is the second one's."""
+    INPUT = auto()
+    """The gate is x, `up` is an operand, and the layers quantise the product."""
+
+    @property
+    def is_on_output(self) -> bool:
+        return self in (Gate.GIVEN, Gate.SECOND_LAYER)
 
 
 class LayersPlanner(Planner):
@@ -50,16 +58,16 @@ class LayersPlanner(Planner):
             "x",
             *(f"packed{i}" for i, _ in numbered),
             *(f"bias{i}" for i, layer in numbered if layer.bias is not None),
-            *["up"] * (gate is Gate.GIVEN),
+            *["up"] * (gate in (Gate.GIVEN, Gate.INPUT)),
             *["offsets"] * len(first.format.stack),
             *["src_rows"] * gathers,
             *(f"src_scales{i}" for i, layer in numbered if layer.packing.has_row_scales),
-            *(f"dst{i}" for i, _ in numbered[: None if gate is Gate.NONE else 1]),
+            *(f"dst{i}" for i, _ in numbered[: 1 if gate.is_on_output else None]),
         ]
         super().__init__(self._engine, slots)
         self._matmul = cache(self._describe_matmul)
         for i, _ in numbered:
-            self._matmul(i, is_gated=i == 0 and gate is not Gate.NONE).prepare(wait=False)
+            self._matmul(i, is_gated=i == 0 and gate.is_on_output).prepare(wait=False)
 
     def fill(self, chain: Chain, sizes: Sequence[int]) -> None:
         (tokens, rows), gate, first = sizes, self._gate, self._layers[0].packing.format
@@ -80,7 +88,7 @@ class LayersPlanner(Planner):
             is_joint = is_shared and chain.add_jointly(self._executions(own))
         if not is_joint:
             for i in reversed(range(len(own))):  # A gate needs the second layer's output.
-                is_gated = i == 0 and gate is not Gate.NONE
+                is_gated = i == 0 and gate.is_on_output
                 arguments = own[i] | {UP: up} if is_gated else own[i]
                 chain.add(*_execution(self._matmul(i, is_gated=is_gated), arguments))
         elif gate is Gate.SECOND_LAYER:
@@ -128,6 +136,7 @@ class LayersPlanner(Planner):
     def _add_quantisation(self, chain: Chain, x: Bound, i: int, own: Arguments) -> Arguments:
         packing, descs = self._layers[i].packing, self._matmul(i).descs
         if not packing.format.recipe.activations:
+            assert self._gate is not Gate.INPUT
             return {"src": x}
         assert x.desc
         rows, names = x.desc.dims[0], [n for n in AS_DST if n in descs]
@@ -139,7 +148,9 @@ class LayersPlanner(Planner):
             chain.add(check, {"src": x, "dst": added["src"], "dst_scales": factors})
             added[NAN_CHECK] = factors
         outputs = {AS_DST[name]: (own | added)[name] for name in names}
-        chain.add(packing.quantize_pd(self._dtype).resolved, {"src": x, **outputs})
+        is_gated = self._gate is Gate.INPUT
+        inputs = {"src": x, UP: Bound(x.desc, Address("up"))} if is_gated else {"src": x}
+        chain.add(packing.quantize_pd(self._dtype, is_gated=is_gated).resolved, inputs | outputs)
         return added
 
     def _add_gather(self, chain: Chain, tokens: Bound, src_rows: Bound) -> Bound:

@@ -24,14 +24,14 @@ SILU_CLASSES = (
 
 def project(layers: Sequence[Any], x: Any, *routing: Tensor) -> list[Tensor]:
     """`[layer(x, *routing) for layer in layers]`."""
-    if _can_share(layers, x):
+    if can_share(layers, x):
         return [*run(layers, x, routing)]  # Dynamo cannot pop from an operator's own list.
     return [layer(x, *routing) for layer in layers]
 
 
 def gated(activation: Callable[[Any], Any], gate: Any, up: Any, x: Any, *routing: Tensor) -> Any:
     """`activation(gate(x, *routing)) * up(x, *routing)`."""
-    if not _can_share((gate, up), x):
+    if not can_share((gate, up), x):
         return activation(gate(x, *routing)) * up(x, *routing)
     if gate._shape == up._shape and _is_silu(activation):
         return run((gate, up), x, routing, is_gated=True)[0]
@@ -40,7 +40,12 @@ def gated(activation: Callable[[Any], Any], gate: Any, up: Any, x: Any, *routing
 
 
 def run(
-    layers: Sequence[Any], x: Tensor, routing: Sequence[Tensor], *, is_gated: bool = False
+    layers: Sequence[Any],
+    x: Tensor,
+    routing: Sequence[Tensor],
+    *,
+    up: Tensor | None = None,
+    is_gated: bool = False,
 ) -> list[Tensor]:
     """The layers' matmuls, as `launcher.linears` describes."""
     packed, biases, keys, has_bias = [], [], [], []
@@ -56,9 +61,10 @@ def run(
     if is_dynamo_compiling() or modes.is_any_active():
         if torch._C._is_any_autocast_enabled() or forward_ad._current_level >= 0:
             x, biases = modes.operand(x), [modes.operand(bias) for bias in biases]
-    elif modes.are_plain(x, *packed, *biases, *routing):
+    elif modes.are_plain(x, up, *packed, *biases, *routing):
         operator = launcher.linears
-    return operator(x, packed, biases, list(routing), "\n".join(keys), has_bias, is_gated)  # type: ignore[no-any-return]
+    joined = launcher.SEPARATOR.join(keys)
+    return operator(x, up, packed, biases, list(routing), joined, has_bias, is_gated)  # type: ignore[no-any-return]
 
 
 def is_bare(layer: Any) -> bool:
@@ -66,7 +72,8 @@ def is_bare(layer: Any) -> bool:
     return getattr(type(layer), "_is_bare", False) and _runs_only_forward(layer)
 
 
-def _can_share(layers: Sequence[Any], x: Any) -> bool:
+def can_share(layers: Sequence[Any], x: Any) -> bool:
+    """Whether `run` may stand in for calls of these layers."""
     if not isinstance(x, Tensor) or x.is_nested:
         return False
     for layer in layers:

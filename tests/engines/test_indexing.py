@@ -15,7 +15,7 @@ def rng():
 
 
 @pytest.mark.parametrize("dtype", ["f64", "f32", "bf16", "f8_e4m3", "e8m0", "s32", "u4"])
-@pytest.mark.parametrize("columns", [1, 7, 48])
+@pytest.mark.parametrize("columns", [1, 7, 48, 1024])
 @pytest.mark.parametrize("index_type", ["s32", "s64"])
 def test_gathered_rows_keep_their_bits(engine, rng, dtype, columns, index_type):
     src, picks = MD((9, columns), dtype), [8, 0, 3, 3, 9, -1, 2**31 - 1]
@@ -83,7 +83,9 @@ def largest_first(row):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "f64", "s8"])
-@pytest.mark.parametrize(("rows", "n", "k"), [(9, 128, 8), (1, 5, 5), (2, 70, 40), (2, 3000, 3)])
+@pytest.mark.parametrize(
+    ("rows", "n", "k"), [(9, 128, 8), (1, 5, 5), (2, 70, 40), (2, 600, 3), (2, 5000, 3)]
+)
 def test_top_k_with_ties_nan_and_infinity(engine, rng, dtype, rows, n, k):
     values = rng.integers(-20, 20, (rows, n)).astype(float)
     if dtype != "s8":
@@ -112,7 +114,7 @@ def test_top_k_gives_probabilities(engine, rng, softmax, n):
 
 @pytest.mark.parametrize(
     ("tokens", "k", "experts", "first", "layout"),
-    [(1, 8, 16, 0, "ab"), (37, 3, 5, 2, "ba"), (0, 2, 3, 0, "ab"), (1500, 6, 7, 0, "ab")],
+    [(1, 8, 16, 0, "ab"), (37, 3, 5, 2, "ba"), (0, 2, 3, 0, "ab"), (11500, 6, 3, 0, "ab")],
 )
 def test_route_gives_each_choice_a_row_of_its_expert(
     engine, rng, tokens, k, experts, first, layout

@@ -98,6 +98,15 @@ def test_one_compiled_graph_takes_any_routing(device, name):
         assert_near(compiled(*arguments), experts(*arguments))
 
 
+@pytest.mark.slow
+@torch.no_grad()
+def test_inductor_compiles_a_whole_block(device):
+    block = quantized(make("qwen3_moe", device).model.layers[0].mlp, "w8a8")
+    x = torch.randn(2, 5, WIDTH, device=device)
+    torch.compiler.reset()
+    assert_near(torch.compile(block, fullgraph=True)(x), block(x))
+
+
 @pytest.mark.engines("cuda")
 @pytest.mark.parametrize("scheme", ["w4a16", "fp8_blockwise", "nvfp4"])
 def test_a_cuda_graph_follows_new_routing(device, scheme):

@@ -55,6 +55,7 @@ MAINLOOPS = {
     "zero_points": ZERO_POINTS,
     "fp8": FP8,
     "blocks": BLOCKS.but(types="f8_e5m2:f8_e4m3:bf16", bias=Param(-1), post_ops=[RESIDUAL]),
+    "bare_blocks": BLOCKS.but(types="f8_e4m3:f8_e4m3:bf16"),
     "dynamic_blocks": DYNAMIC_BLOCKS,
     "w4a16": W4A16,
     "mxfp4": MXFP4,

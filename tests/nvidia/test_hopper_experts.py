@@ -9,7 +9,7 @@ from onedpy.backends.gpu.gemm.planner import candidates
 from onedpy.execution.primitive import Primitive
 from onedpy.execution.resolved import ResolvedOperation
 from tests.nvidia.hopper_cases import EXPERTS, PLANNER, with_tiling
-from tests.support import Trial
+from tests.support import GroupedMatmul, Param, Trial
 from tests.support.routing import check_execution, routed_pd
 
 pytestmark = [pytest.mark.engines("cuda"), pytest.mark.sanitize]
@@ -60,3 +60,16 @@ def test_experts_in_several_windows(engine, experts, is_tall):
     pd = trial.pd("sm90")
     every = candidates(pd.resolved.implementation.mainloop)
     trial.run(pd, with_tiling(pd, next(t for t in every if t.variable_m == is_tall)))
+
+
+@pytest.mark.parametrize("dst", ["bf16", "f32"])
+def test_blockwise_tiles_of_every_height(engine, monkeypatch, dst):
+    monkeypatch.setattr(engine.device, "multiprocessors", 10)
+    scales = {"src": Param((0, 1), groups=(1, 128)), "weights": Param((0, 1, 2), groups=(128, 128))}
+    case = GroupedMatmul(f"f8_e4m3:f8_e4m3:{dst}", "ab:acb:ab", scales=scales)
+    ends = np.cumsum([1, 64, 0, 65, 128, 150, 193, 255, 600])
+    trial = Trial(engine, case, f"{ends[-1] + 9}x656:{len(ends)}x656x136", {"offsets": ends})
+    pd = trial.pd("sm90")
+    for tiling in candidates(pd.resolved.implementation.mainloop):
+        if tiling.blockwise:
+            trial.run(pd, with_tiling(pd, tiling))

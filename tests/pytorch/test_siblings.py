@@ -86,9 +86,9 @@ def joined(monkeypatch):
     """The number of layers in each joint call, and whether it was gated."""
     calls, linears = [], launcher.linears
 
-    def record(x, packed, *rest):
+    def record(x, up, packed, *rest):
         calls.append((len(packed), rest[-1]))
-        return linears(x, packed, *rest)
+        return linears(x, up, packed, *rest)
 
     monkeypatch.setattr(launcher, "linears", record)
     return calls
@@ -219,3 +219,12 @@ def test_tracers_autocast_and_autograd(device, kind):
     for function in (model, compiled):
         with pytest.raises(RuntimeError, match="no backward pass"):
             function(x.clone().requires_grad_()).sum().backward()
+
+
+@pytest.mark.slow
+def test_inductor_compiles_joint_calls(device):
+    model = quantized(nn.Sequential(MLP(), Attention()).to(device), "w8a16")
+    x = torch.randn(3, K, device=device)
+    torch.compiler.reset()
+    with torch.no_grad():
+        assert_near(torch.compile(model, fullgraph=True)(x), model(x))

@@ -288,7 +288,7 @@ def test_a_model_still_has_a_parameter_that_tells_its_type_and_device(device):
 def test_a_quantised_model_can_be_offloaded(device, offload_buffers):
     accelerate = pytest.importorskip("accelerate")
     model, x = quantized(nn.Sequential(MLP()).to(device)), torch.randn(3, K, device=device)
-    expected = model(x)
+    expected = MLP.forward(model[0], x)  # Offloaded layers run one by one.
     accelerate.cpu_offload(model, device, offload_buffers)
     assert model(x).equal(expected) and model(x).equal(expected)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from onedpy.backends.gpu.gemm.access import AccessPatterns
 from onedpy.backends.gpu.gemm.architecture import Architecture
-from onedpy.backends.gpu.gemm.mainloop import Mainloop, MainloopKind
+from onedpy.backends.gpu.gemm.mainloop import HALVES, Mainloop, MainloopKind
 from onedpy.backends.gpu.gemm.tiling import Tiling
 from onedpy.concurrency import cached_property
 from onedpy.memory.layout import RUNTIME, ceil_div
@@ -64,6 +64,12 @@ class Epilogue:
             and self.patterns.alignment(dst) % width == 0
         ]
         return widths[0] if widths else 1
+
+    @property
+    def only_rounds(self) -> bool:
+        """Whether it only rounds the accumulators to a 16-bit dst, whose rows are whole vectors."""
+        is_half = self.problem.dst.dtype in HALVES and self.vector_width == THREAD_COLUMNS
+        return is_half and not (self.stages or self.problem.dynamic)
 
     def is_vectorized(self, operand: Operand) -> bool:
         """Whether an operand is loaded in vectors of as many elements as dst is stored in."""

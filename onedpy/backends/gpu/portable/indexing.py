@@ -26,6 +26,11 @@ P = TypeVar("P", bound=Problem)
 SHORT_ROW = 2048
 """A warp finds the largest elements of a row up to this length, and a block of a longer one."""
 WARP = 32
+MAX_CACHED = 16
+"""The most keys of a row that one thread of top-k keeps in registers."""
+MAX_TERMS_IN_FLIGHT = 8
+MAX_BATCH = 16
+"""The choices that a thread of route loads at once. Their matches are a mask of 16 bits."""
 
 
 class _WritesRows(Implementation[KernelDevice, P]):
@@ -52,14 +57,23 @@ class GenericGather(_WritesRows[Gather]):
         longest = VECTOR_BITS // max(min(src.dtype.bits, dst.dtype.bits), 8)
         places = (p for p in range(longest.bit_length() - 1) if columns % (2 << p) == 0)
         bits = [IndexBit(dst.desc.rank - 1, place) for place in places]
+        run, boxes = 1 << len(bits), columns >> len(bits)
+        # One term is too little to have in flight, so a box gains a second run, a warp further on.
+        has_two_runs = not problem.indices.varies(1) and boxes % (2 * WARP) == 0
+        boxes //= 1 + has_two_runs
+        start = Expr("t") % builder.size("boxes", boxes)
+        if has_two_runs:
+            start += start // WARP * WARP
+            bits.append(IndexBit(dst.desc.rank - 1, (run * WARP).bit_length() - 1))
         i, j, row, column = map(Expr, ("i", "j", "row", "column"))
         lead = [ZERO] * len(outer)
         box = Box(builder, Elementwise(src=src, dst=dst), bits, [*lead, row, column])
         result = Box(builder, box.problem, bits, [*lead, i, column])
-        boxes, factors = columns // box.size, problem.factors
+        factors = problem.factors
         substitutions = {
             "threads": builder.size("threads", count * boxes),
             "boxes": builder.size("boxes", boxes),
+            "box_start": start * run,
             "terms": builder.size("terms", 0 if src.desc.is_empty else problem.indices.dims[1]),
             "rows": builder.size("rows", src.desc.dims[-2]),
             "index": _load_index(builder, problem.indices, [i, j]),
@@ -68,7 +82,11 @@ class GenericGather(_WritesRows[Gather]):
             "store_box": result.store(dst, problem.stages),
         }
         blocks = ceil_div(count * boxes, THREADS)
-        constants = {"BOX": box.size, "IN_FLIGHT": 4 if problem.indices.varies(1) else 1}
+        constants = {
+            "BOX": box.size,
+            "IS_COPY": int(problem.is_copy),
+            "IN_FLIGHT": _power_of_two_for(problem.indices.dims[1], MAX_TERMS_IN_FLIGHT),
+        }
         return builder.kernel("gather", blocks, constants, substitutions)
 
 
@@ -90,8 +108,10 @@ class GenericTopK(_WritesRows[TopK]):
             "epilogue": builder.stages(problem.epilogue, builder.loader(result)),
             "store": builder.store_code(problem.dst.data, result, builder.code()),
         }
+        each = ceil_div(length, threads)
         constants = {
             "THREADS_PER_GROUP": threads,
+            "CACHED": _power_of_two_for(each, MAX_CACHED) if each <= MAX_CACHED else 0,
             "KEY_BITS": 32 if builder.real == "float" else 64,
             "IS_INTEGER": int(builder.real == "i64"),
             "SOFTMAX_OF_ALL": int(problem.softmax == "all"),
@@ -125,7 +145,13 @@ class GenericRoute(Implementation[KernelDevice, Route]):
             "store_token": builder.store_code(problem.src_rows, [row], "token"),
             "store_row": builder.store_code(problem.dst.data, choice, "is_here ? row : NONE"),
         }
-        return [builder.kernel("route", experts + 1, {}, substitutions)]
+        constants = {"BATCH": 2 if tokens * k <= 2 * THREADS else MAX_BATCH}
+        return [builder.kernel("route", experts + 1, constants, substitutions)]
+
+
+def _power_of_two_for(count: int, most: int) -> int:
+    """The least power of two that covers `count`, up to `most`."""
+    return next((n for n in (1 << p for p in range(most.bit_length())) if count <= n), most)
 
 
 def _load_index(builder: KernelBuilder, indices: Operand, at: Sequence[Expr]) -> Expr:

@@ -134,6 +134,7 @@ class GemmSource:
             "WIDE_SCALES": bool(scales and scales.dtype.digits > mainloop.src.digits),
             "E8M0_SCALES": bool(scales and scales.dtype is DataType.e8m0),
             "DST_BYTES": problem.dst.dtype.bits // 8,
+            "ONLY_ROUNDS": self.epilogue.only_rounds,
             "VECTOR_WIDTH": self.epilogue.vector_width,
         }
 

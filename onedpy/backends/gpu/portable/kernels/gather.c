@@ -4,9 +4,21 @@ KERNEL(gather)($parameters) {
   ENTER();
   const index_t t = ($first_block + BLOCK_ID) * THREADS + THREAD_ID;
   if (t >= $threads) return;
-  const index_t i = t / $boxes, column = t % $boxes * BOX;
+  const index_t i = t / $boxes, column = $box_start;
 
+#if IS_COPY
+  const index_t j = 0;
+  const u64 index = $index;
+  real values[BOX] = {0};
+  if (index < $rows) {
+    const index_t row = (index_t)index;
+    $load_box
+    $store_box
+    return;
+  }
+#else
   real sums[BOX] = {0};
+#pragma unroll 1
   for (index_t first = 0; first < $terms; first += IN_FLIGHT) {
     // A term that adds nothing reads row 0: with no branch among them, loads are in flight at once.
     UNROLL for (int step = 0; step < IN_FLIGHT; step++) {
@@ -20,5 +32,6 @@ KERNEL(gather)($parameters) {
     }
   }
   real* values = sums;
+#endif
   $store_box
 }

@@ -4,35 +4,41 @@
 
 #define NONE 0xffffffffu
 #define TEAM 16       // The prefix sum has two levels: within teams of threads, and among them.
-#define IN_FLIGHT 16  // A thread issues so many loads before it waits for the first.
+#define KEPT_MASKS 16  // The batches after these are scanned a second time.
 
 FUNCTION u32 bucket_of(i64 chosen, index_t first, index_t experts) {
   const u64 expert = (u64)chosen - first;
   return expert < experts ? (u32)expert : (u32)experts;
 }
 
-// Fills `buckets` with those of the thread's next choices, and with NONE past the last choice.
-#define LOAD_BUCKETS(buckets, start)                                      \
-  UNROLL for (int step = 0; step < IN_FLIGHT; step++) {                   \
-    const index_t next = (start) + step * THREADS;                        \
-    const index_t i = next < $choices ? next : (start);                   \
-    const u32 bucket = bucket_of($chosen, $first, $experts);              \
-    buckets[step] = next < $choices ? bucket : NONE;                      \
+// A thread takes its choices in batches. This sets a bit of `mask` for each one of the batch at
+// `start` that is the block's, and adds those of earlier experts to `before`.
+#define SCAN_BATCH()                                                  \
+  UNROLL for (int step = 0; step < BATCH; step++) {                   \
+    const bool exists = start + step * THREADS < $choices;            \
+    const index_t i = exists ? start + step * THREADS : start;        \
+    const u32 bucket = bucket_of($chosen, $first, $experts);          \
+    const u32 is_match = exists && bucket == expert;                  \
+    mask |= is_match << step, matches += is_match;                    \
+    before += exists && bucket < expert;                              \
   }
+#define EACH_BATCH \
+  for (index_t start = thread, batch = 0; start < $choices; start += BATCH * THREADS, batch++)
 
 KERNEL(route)($parameters) {
   ENTER();
   SHARED u32 own[THREADS], earlier[THREADS];
   SHARED u32 teams_own[THREADS / TEAM], teams_earlier[THREADS / TEAM];
+  SHARED u16 masks[KEPT_MASKS][THREADS];
   const u32 thread = THREAD_ID, expert = $first_block + BLOCK_ID, team = thread / TEAM;
   const bool is_here = expert < $experts;
 
-  u32 buckets[IN_FLIGHT], matches = 0, before = 0;
-  for (index_t start = thread; start < $choices; start += IN_FLIGHT * THREADS) {
-    LOAD_BUCKETS(buckets, start)
-    UNROLL for (int step = 0; step < IN_FLIGHT; step++) {
-      matches += buckets[step] == expert, before += buckets[step] < expert;
-    }
+  u32 matches = 0, before = 0;
+#pragma unroll 1
+  EACH_BATCH {
+    u32 mask = 0;
+    SCAN_BATCH()
+    if (batch < KEPT_MASKS) masks[batch][thread] = (u16)mask;
   }
   own[thread] = matches, earlier[thread] = before;
   BARRIER();
@@ -49,15 +55,19 @@ KERNEL(route)($parameters) {
   }
   if (is_here && thread == 0) $store_end
 
-  for (index_t start = thread; matches && start < $choices; start += IN_FLIGHT * THREADS) {
-    if ($choices > IN_FLIGHT * THREADS) LOAD_BUCKETS(buckets, start)
-    UNROLL for (int step = 0; step < IN_FLIGHT; step++) {
-      if (buckets[step] != expert) continue;
+#pragma unroll 1
+  EACH_BATCH {
+    u32 mask = batch < KEPT_MASKS ? masks[batch][thread] : 0;
+    if (batch >= KEPT_MASKS) {
+      SCAN_BATCH()
+    }
+#pragma unroll 1
+    for (; mask; mask &= mask - 1, row++) {
+      const u32 step = (as_uint((float)(mask & -mask)) >> 23) - 127;  // This is its lowest bit.
       const index_t i = start + step * THREADS;
       const u32 token = is_here ? (u32)$token : NONE;
       $store_token
       $store_row
-      row++, matches--;
     }
   }
 }

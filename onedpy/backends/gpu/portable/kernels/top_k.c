@@ -1,5 +1,6 @@
 // THREADS_PER_GROUP threads share a row. Each keeps the best of its own elements that are left, and
-// the group takes the best of those k times. Only the thread that won has to look again.
+// the group takes the best of those k times. Only the thread that won has to look again: among its
+// CACHED keys in registers if the row is short, and otherwise in memory.
 
 // Values are compared by unsigned keys, which give NaN the last place and both zeros the same one.
 #if IS_INTEGER
@@ -46,10 +47,26 @@ KERNEL(top_k)($parameters) {
   if (!has_row) t = $rows - 1;  // Such a thread must still take part in the block's barriers.
   $locate_row
 
+#if CACHED
+  order_t cached[CACHED];
+  UNROLL for (int i = 0; i < CACHED; i++) {
+    const index_t own = lane + i * THREADS_PER_GROUP, column = own < $length ? own : 0;
+    const order_t key = key_of($src);
+    cached[i] = own < $length ? key : NO_KEY;
+  }
+#endif
   order_t own_key = NO_KEY, best_key = NO_KEY;
-  u32 own_column = 0, best_column = 0;
-  real largest = 0, total = 0;
+  u32 own_column = 0, best_column = 0, first_column = 0, last_result = 0;
+#pragma unroll 1
   for (index_t rank = 0; rank < $k; rank++) {
+#if CACHED
+    own_key = NO_KEY;
+    UNROLL for (int i = 0; i < CACHED; i++) {
+      const u32 column = lane + i * THREADS_PER_GROUP;
+      if (rank && column == best_column) cached[i] = NO_KEY;
+      if (cached[i] > own_key) own_key = cached[i], own_column = column;
+    }
+#else
     if (rank == 0 || best_column % THREADS_PER_GROUP == lane) {
       own_key = NO_KEY;
 #pragma unroll 4
@@ -59,23 +76,37 @@ KERNEL(top_k)($parameters) {
         if (is_left && key > own_key) own_key = key, own_column = column;
       }
     }
+#endif
     best_key = largest_key(own_key, keys);
     best_column = ~largest_word(own_key == best_key ? ~own_column : 0, words);
-    if (has_row && rank % THREADS_PER_GROUP == lane) $store_index
-#if SOFTMAX_OF_ALL || SOFTMAX_OF_TOP
-    const index_t column = best_column;
-    if (rank == 0) largest = $src;
-    if (SOFTMAX_OF_TOP) total += exp($src - largest);
-#endif
+    if (rank == 0) first_column = best_column;
+    if (rank % THREADS_PER_GROUP == lane) {
+      last_result = best_column;
+      if (has_row) $store_index
+    }
   }
+
+// A thread finishes the ranks whose indices it stored, and has the last of those in a register.
+#define EACH_RESULT for (index_t rank = lane; has_row && rank < $k; rank += THREADS_PER_GROUP)
+#define RESULT_COLUMN (rank + THREADS_PER_GROUP < $k ? (index_t)$index : last_result)
+#if SOFTMAX_OF_ALL || SOFTMAX_OF_TOP
+  const index_t column = first_column;
+  const real largest = $src;
+  real total = 0;
 #if SOFTMAX_OF_ALL
   EACH_COLUMN total += exp($src - largest);
+#else
+#pragma unroll 1
+  EACH_RESULT {
+    const index_t column = RESULT_COLUMN;
+    total += exp($src - largest);
+  }
+#endif
   total = group_sum(total, partial);
 #endif
-
-  // A thread reads back only the indices that it stored itself.
-  for (index_t rank = lane; has_row && rank < $k; rank += THREADS_PER_GROUP) {
-    const index_t column = $index;
+#pragma unroll 1
+  EACH_RESULT {
+    const index_t column = RESULT_COLUMN;
     real x = $src;
 #if SOFTMAX_OF_ALL || SOFTMAX_OF_TOP
     x = exp(x - largest) / total;

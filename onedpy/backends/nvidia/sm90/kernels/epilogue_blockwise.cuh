@@ -30,3 +30,49 @@ FUNCTION void stage_blockwise_subtile(const Accumulators& accum, int subtile, in
     }
   }
 }
+
+#if ONLY_ROUNDS
+// With nothing to compute, each warp rounds its own rows in registers, and stores them whole. That
+// needs no barrier, and a third of the shared memory traffic, which matters most when K is short.
+FUNCTION void store_rounded(const Args& args, const Tile& tile, int warpgroup,
+                            const Accumulators& accum) {
+  constexpr int CHUNK_BYTES = 16, CHUNK_COLUMNS = CHUNK_BYTES / DST_BYTES;
+  constexpr int ROW_CHUNKS = BLOCK_N / CHUNK_COLUMNS, ROW_BYTES = (ROW_CHUNKS + 1) * CHUNK_BYTES;
+  static_assert(WARP_ROWS * ROW_BYTES <= WARP_BUFFER_BYTES, "a warp's rows must fit");
+  const int lane = threadIdx.x % WARP_SIZE, warp = threadIdx.x % WARPGROUP_SIZE / WARP_SIZE;
+  u8* buffer = warp_buffer<u8>(warpgroup);
+#pragma unroll
+  for (int block = 0; block < M_BLOCKS; ++block) {
+    const u32 first_row = tile.row + block_row(warpgroup, block) + warp * WARP_ROWS;
+    if (first_row >= tile.row_end) break;
+#if EXP
+    if (block) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+#endif
+    __syncwarp();
+    const u32 own_row = address_of(buffer) + lane % WARP_ROWS * ROW_BYTES;
+#pragma unroll
+    for (int chunk = 0; chunk < ROW_CHUNKS; chunk += 2) {
+      const Accum* from = accum.at + block * MMA_ACCUMS + 4 * chunk;
+      const u32 pairs[] = {pack_dst(from), pack_dst(from + 2), pack_dst(from + 4), pack_dst(from + 6)};
+      stmatrix_x4(own_row + (chunk + lane / WARP_ROWS) * CHUNK_BYTES, pairs);
+    }
+#if EXP
+    fence_proxy_async();
+    __syncwarp();
+    if (lane < WARP_ROWS && first_row + lane < tile.row_end && tile.column < args.n)
+      asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(dst_address(args, tile.batch, first_row + lane, tile.column)), "r"(own_row), "r"(min(args.n - tile.column, BLOCK_N) * DST_BYTES) : "memory");
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+#else
+    __syncwarp();
+    const u32 column = tile.column + lane % ROW_CHUNKS * CHUNK_COLUMNS;
+#pragma unroll
+    for (int i = 0; i < WARP_ROWS; i += WARP_SIZE / ROW_CHUNKS) {
+      const u32 row = i + lane / ROW_CHUNKS;
+      const auto chunk = reinterpret_cast<const Words<4>*>(buffer + row * ROW_BYTES)[lane % ROW_CHUNKS];
+      store_if<CHUNK_BYTES>(first_row + row < tile.row_end && column < args.n,
+                            dst_address(args, tile.batch, first_row + row, column), chunk.at);
+    }
+#endif
+  }
+}
+#endif

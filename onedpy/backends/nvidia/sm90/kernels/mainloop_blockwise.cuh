@@ -14,6 +14,14 @@ static_assert(GROUP_K == BLOCK_K && MMA_ROWS == BLOCK_N, "a k-tile is one group"
 // The warpgroups take blocks of WGMMA_M rows in turn, so that both have work in a short tile.
 FUNCTION int block_row(int warpgroup, int block) { return (block * WARPGROUPS + warpgroup) * WGMMA_M; }
 
+// A warp has WARP_ROWS rows of each block, and a part of the epilogue buffer to itself.
+constexpr int WARP_ROWS = 16;
+constexpr int WARP_BUFFER_BYTES = EPILOGUE_BUFFER_BYTES / (WARPGROUP_SIZE / WARP_SIZE);
+template <class T> FUNCTION T* warp_buffer(int warpgroup) {
+  const int warp = threadIdx.x % WARPGROUP_SIZE / WARP_SIZE;
+  return reinterpret_cast<T*>(epilogue_buffer<u8>(warpgroup) + warp * WARP_BUFFER_BYTES);
+}
+
 // The four threads of a quad hold the same rows, so each loads the scales of one k-tile in four.
 constexpr int QUAD = 4;
 constexpr int THREAD_ROWS = 2 * M_BLOCKS;
@@ -60,8 +68,7 @@ FUNCTION void mma_k_tiles(const Args& args, const Tile& tile, ScaleLoader& loade
     float at[THREAD_ROWS];
   };
   const int warpgroup = loader.warpgroup;
-  Scales* exchange =
-      epilogue_buffer<Scales>(warpgroup) + threadIdx.x % WARPGROUP_SIZE / QUAD * QUAD;
+  Scales* exchange = warp_buffer<Scales>(warpgroup) + threadIdx.x % WARP_SIZE / QUAD * QUAD;
   Scales scales;
 #pragma unroll 1
   for (u32 k_tile = 0; k_tile < args.k_tiles; ++k_tile, pipeline.advance()) {
@@ -82,6 +89,9 @@ FUNCTION void mma_k_tiles(const Args& args, const Tile& tile, ScaleLoader& loade
       warpgroup_commit_batch();
       if (part == 0 && k_tile % QUAD == 0) {
         loader.decode(args, tile, k_tile, scales.at);
+#if EXP
+        if (k_tile == 0) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+#endif
         __syncwarp();
         exchange[threadIdx.x % QUAD] = scales;
         __syncwarp();
@@ -110,5 +120,5 @@ FUNCTION void mainloop(const Args& args, const Tile& tile, ScaleLoader& loader, 
   if (has_block(M_BLOCKS - 1)) mma_k_tiles<M_BLOCKS>(args, tile, loader, pipeline, accum);
   else if (has_block(0)) mma_k_tiles<1>(args, tile, loader, pipeline, accum);
   else mma_k_tiles<0>(args, tile, loader, pipeline, accum);
-  sync_warpgroup(loader.warpgroup);  // The epilogue will overwrite the buffer.
+  if (!ONLY_ROUNDS) sync_warpgroup(loader.warpgroup);  // The epilogue will overwrite the buffer.
 }

@@ -23,6 +23,12 @@ FUNCTION void consume(const Args& args, int warpgroup, Pipeline pipeline) {
     if (!PRELOAD_OPERANDS) load_first_operands(args, subtile_of(tile, 0, warpgroup), next);
     more = scheduler.next(next_tile);
     if (more) loader.load(args, next_tile, 0);
+#if ONLY_ROUNDS
+    store_rounded(args, tile, warpgroup, accum);
+#if EXP
+    if (!more) asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+#endif
+#else
 #pragma unroll 1
     for (int subtile = 0; subtile < BLOCKWISE_SUBTILES; ++subtile) {
       if (VARIABLE_M && subtile_of(tile, subtile, warpgroup).rows() <= 0) break;
@@ -31,6 +37,7 @@ FUNCTION void consume(const Args& args, int warpgroup, Pipeline pipeline) {
       stage_blockwise_subtile(accum, subtile, warpgroup);
       store_subtile(args, subtile_of(tile, subtile, warpgroup), 0, warpgroup, operands, [] {});
     }
+#endif
   }
 }
 #elif OVERLAPPED_SUBTILES

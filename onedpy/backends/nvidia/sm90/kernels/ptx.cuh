@@ -173,6 +173,12 @@ FUNCTION void ldmatrix_x4(u32 (&to)[4], u32 row) {
                : "r"(row));
 }
 
+FUNCTION void stmatrix_x4(u32 row, const u32 (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
 // The descriptor of a wgmma operand in shared memory, with the 128-byte swizzle and 1024 bytes
 // between groups of eight rows. It suits an MN-major operand too, if that is one swizzle atom wide.
 // Only the low word varies: it is the address, in units of 16 bytes.
