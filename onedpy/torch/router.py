@@ -33,9 +33,7 @@ class Formula(NamedTuple):
         def forward(router: Any, *args: Any, **kwargs: Any) -> Any:
             if kwargs or len(args) != 1 or not _is_as_probed(router, args[0], settings):
                 return plain(router, *args, **kwargs)
-            logits = nn.functional.linear(args[0], router.weight, router._parameters.get("bias"))
-            if logits.requires_grad:
-                return plain(router, *args)
+            logits = routing.router_logits(args[0], router.weight, router._parameters.get("bias"))
             dtype = torch.float32 if is_f32 else logits.dtype
             weights, indices = routing.top_k(logits, router.top_k, softmax, dtype)
             return logits, weights, indices
@@ -66,7 +64,10 @@ def formula_of(router: Any) -> Formula | None:
 def _is_as_probed(router: Any, x: Any, settings: tuple[tuple[str, object], ...]) -> bool:
     if not isinstance(x, Tensor) or x.ndim != 2 or x.dtype == torch.float64:
         return False
-    if torch._C._is_any_autocast_enabled():
+    needs_gradient = torch.is_grad_enabled() and (
+        x.requires_grad or any(parameter.requires_grad for parameter in router.parameters())
+    )
+    if needs_gradient or torch._C._is_any_autocast_enabled():
         return False
     for name, value in settings:  # noqa: SIM110  (A generator would cost a microsecond.)
         if getattr(router, name) != value:

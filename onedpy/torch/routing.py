@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -14,6 +14,33 @@ from onedpy.torch import chain, ops
 from onedpy.torch.chain import MAX_PLANNERS, PrimitivePlanner, Result
 
 _library = torch.library.Library("onedpy", "FRAGMENT")  # type: ignore[no-untyped-call]
+
+
+def _logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`. So narrow a matrix is faster on our Hopper kernel, which splits K."""
+    inputs = [x, weight] if bias is None else [x, weight, bias]
+    is_uniform = all(t.dtype == x.dtype and t.device == x.device for t in inputs)
+    fits = is_uniform and x.shape[1] == weight.shape[1]
+    planner = fits and _logits_planner(x.device, weight.shape, x.dtype, bias is not None)
+    if not planner:
+        return torch.nn.functional.linear(x, weight, bias)
+    call = partial(planner.call, [len(x)], [((len(x), len(weight)), x.dtype)], x.device)
+    return chain.run(("logits", x.shape, bias is None), inputs, call)[0]
+
+
+@lru_cache(MAX_PLANNERS)
+def _logits_planner(
+    device: torch.device, shape: torch.Size, dtype: torch.dtype, has_bias: bool
+) -> PrimitivePlanner | None:
+    (n, k), slots = shape, ("src", "weights", *["bias"] * has_bias, "dst")
+    descs = _rows(k, dtype), od.MemoryDesc((k, n), dtype, "ba"), _rows(n, dtype)
+    bias = od.MemoryDesc((1, n), dtype) if has_bias else None
+    try:
+        pd = od.matmul_pd(_engine(device), *descs, bias_md=bias, impl="sm90")
+    except od.Unimplemented:
+        return None
+    pd.resolved.prepare(wait=False)
+    return PrimitivePlanner(pd, slots, ("src",))
 
 
 def _top_k(logits: Tensor, k: int, softmax: str, dtype: torch.dtype) -> list[Tensor]:
@@ -94,6 +121,7 @@ def _empty(like: Tensor, results: list[Result]) -> list[Tensor]:
 
 
 for _schema, _function, _fake in (
+    ("router_logits(Tensor x, Tensor weight, Tensor? bias) -> Tensor", _logits, torch.nn.functional.linear),
     (
         "top_k(Tensor logits, int k, str softmax, ScalarType dtype) -> Tensor[]",
         _top_k,
@@ -115,6 +143,7 @@ for _schema, _function, _fake in (
     torch.library.register_fake(f"onedpy::{_name}", _fake, lib=_library)
 ops.refuse_backward("onedpy::combine", _library)
 
+router_logits = torch.ops.onedpy.router_logits.default
 top_k = torch.ops.onedpy.top_k.default
 route = torch.ops.onedpy.route.default
 combine = torch.ops.onedpy.combine.default

@@ -56,6 +56,20 @@ def test_routers_give_what_they_gave(device, fused, name, changes, calls):
     assert type(router) is type(before)
 
 
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("rows", [0, 1, 300])
+@torch.no_grad()
+def test_routers_in_bf16(device, fused, name, rows):
+    """Logits tie, and may round either way, so the choices are judged by the router's own."""
+    _, router, before = routers(name, device, norm_topk_prob=True, num_experts_per_tok=2)
+    x = torch.randn(rows, WIDTH, device=device).bfloat16()
+    logits, weights, indices = router.bfloat16()(x)
+    assert_near(logits, before.bfloat16()(x)[0])
+    assert logits.gather(1, indices).equal(logits.topk(2).values)
+    assert_near(weights, logits.topk(2).values.float().softmax(1))
+    assert fused == ["top"]
+
+
 def test_other_settings_and_gradients_are_left_to_the_router(device, fused):
     _, router, before = routers("qwen3_moe", device)
     x = torch.randn(9, WIDTH, device=device)

@@ -14,6 +14,8 @@ typedef uint4 u32x4;
 #define as_ulong(x) ((u64)__double_as_longlong(x))
 
 #define KERNEL(name) extern "C" __global__ void __launch_bounds__(THREADS) name
+// Unless it is told that two blocks will do, ptxas saves registers by issuing loads one at a time.
+#define DEEP_KERNEL(name) extern "C" __global__ void __launch_bounds__(THREADS, 2) name
 #define FUNCTION static __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define GLOBAL

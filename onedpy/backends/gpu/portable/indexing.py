@@ -78,7 +78,7 @@ class GenericGather(_WritesRows[Gather]):
             "rows": builder.size("rows", src.desc.dims[-2]),
             "index": _load_index(builder, problem.indices, [i, j]),
             "load_box": box.load(),
-            "times_factor": f"* {builder.loader([i, j])(factors)}" if factors else "",
+            "factor": builder.loader([i, j])(factors) if factors else 1,
             "store_box": result.store(dst, problem.stages),
         }
         blocks = ceil_div(count * boxes, THREADS)
@@ -133,7 +133,9 @@ class GenericRoute(Implementation[KernelDevice, Route]):
         # In a row-major tensor a choice's number is its offset, which saves a division.
         src, is_flat = problem.src.data, problem.src.desc.strides == (k, 1)
         flat = f"load_{src.dtype.bits}({builder.pointer(src)}, i)"
+        batch = 2 if tokens * k <= 2 * THREADS else MAX_BATCH
         substitutions = {
+            "batches": builder.size("batches", ceil_div(tokens * k, batch * THREADS)),
             "experts": builder.size("experts", experts),
             "first": builder.size("first", problem.first),
             "choices": builder.size("choices", tokens * k),
@@ -145,8 +147,7 @@ class GenericRoute(Implementation[KernelDevice, Route]):
             "store_token": builder.store_code(problem.src_rows, [row], "token"),
             "store_row": builder.store_code(problem.dst.data, choice, "is_here ? row : NONE"),
         }
-        constants = {"BATCH": 2 if tokens * k <= 2 * THREADS else MAX_BATCH}
-        return [builder.kernel("route", experts + 1, constants, substitutions)]
+        return [builder.kernel("route", experts + 1, {"BATCH": batch}, substitutions)]
 
 
 def _power_of_two_for(count: int, most: int) -> int:

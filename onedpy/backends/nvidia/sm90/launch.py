@@ -54,8 +54,10 @@ class HopperGemm(Step):
         return self._launches(gemms, tiling, whole)
 
     def _serves_siblings(self, tiling: Tiling) -> bool:
-        gathers = self.source.problem.src_rows
-        return tiling.can_gather if gathers else tiling.block_m <= MAX_SIBLING_ROWS
+        if self.source.problem.src_rows:
+            return tiling.can_gather
+        # Experts' tall tiles leave a ragged last wave, and their src is too large to stay in L2.
+        return tiling.block_m <= MAX_SIBLING_ROWS or (self.shape.is_grouped and tiling.blockwise)
 
     def _launches(
         self, gemms: Sequence[tuple[HopperGemm, Addresses]], tiling: Tiling, whole: GemmShape
@@ -64,7 +66,7 @@ class HopperGemm(Step):
         sms, box_rows = self.device.multiprocessors, tiling.rows_per_load(whole)
         k_tiles, triggers = ceil_div(whole.k, tiling.block_k), tiling.early_pdl_trigger(whole, sms)
         # Experts' tiles are too many and too short for a block each, so the SMs are shared out.
-        share = max(sms // len(gemms), 1) if whole.is_grouped else sms
+        share = max(sms // len(gemms), tiling.multicast) if whole.is_grouped else sms
         words: list[Word] = [0] * (MAP_WORDS * len(gemms))
         blocks = 0
         for gemm, addresses in gemms:

@@ -13,19 +13,22 @@ FUNCTION u32 bucket_of(i64 chosen, index_t first, index_t experts) {
 
 // A thread takes its choices in batches. This sets a bit of `mask` for each one of the batch at
 // `start` that is the block's, and adds those of earlier experts to `before`.
-#define SCAN_BATCH()                                                  \
-  UNROLL for (int step = 0; step < BATCH; step++) {                   \
-    const bool exists = start + step * THREADS < $choices;            \
-    const index_t i = exists ? start + step * THREADS : start;        \
-    const u32 bucket = bucket_of($chosen, $first, $experts);          \
-    const u32 is_match = exists && bucket == expert;                  \
-    mask |= is_match << step, matches += is_match;                    \
-    before += exists && bucket < expert;                              \
+#define SCAN_BATCH()                                             \
+  i64 chosen[BATCH];                                             \
+  UNROLL for (int step = 0; step < BATCH; step++) {              \
+    const index_t next = start + step * THREADS;                 \
+    const index_t i = next < $choices ? next : 0;                \
+    chosen[step] = $chosen;                                      \
+  }                                                              \
+  UNROLL for (int step = 0; step < BATCH; step++) {              \
+    const bool exists = start + step * THREADS < $choices;       \
+    const u32 bucket = bucket_of(chosen[step], $first, $experts); \
+    const u32 is_match = exists && bucket == expert;             \
+    mask |= is_match << step, matches += is_match;               \
+    before += exists && bucket < expert;                         \
   }
-#define EACH_BATCH \
-  for (index_t start = thread, batch = 0; start < $choices; start += BATCH * THREADS, batch++)
 
-KERNEL(route)($parameters) {
+DEEP_KERNEL(route)($parameters) {
   ENTER();
   SHARED u32 own[THREADS], earlier[THREADS];
   SHARED u32 teams_own[THREADS / TEAM], teams_earlier[THREADS / TEAM];
@@ -35,7 +38,9 @@ KERNEL(route)($parameters) {
 
   u32 matches = 0, before = 0;
 #pragma unroll 1
-  EACH_BATCH {
+  for (index_t turn = 0; turn < $batches; turn++) {
+    // The blocks start at different batches, or else they would all wait for the same part of L2.
+    const index_t batch = (turn + expert) % $batches, start = batch * BATCH * THREADS + thread;
     u32 mask = 0;
     SCAN_BATCH()
     if (batch < KEPT_MASKS) masks[batch][thread] = (u16)mask;
@@ -56,7 +61,8 @@ KERNEL(route)($parameters) {
   if (is_here && thread == 0) $store_end
 
 #pragma unroll 1
-  EACH_BATCH {
+  for (index_t batch = 0; batch < $batches; batch++) {
+    const index_t start = batch * BATCH * THREADS + thread;
     u32 mask = batch < KEPT_MASKS ? masks[batch][thread] : 0;
     if (batch >= KEPT_MASKS) {
       SCAN_BATCH()

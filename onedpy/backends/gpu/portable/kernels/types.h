@@ -11,6 +11,9 @@
 #ifndef SIZE
 #define SIZE i64  // The type of a size parameter. Its slot in a launch is always 64 bits.
 #endif
+#ifndef DEEP_KERNEL
+#define DEEP_KERNEL KERNEL  // Such a kernel needs loads in flight more than it needs occupancy.
+#endif
 #ifndef ENTER
 #define ENTER()  // Every kernel starts with this, where it can wait for an overlapping launch.
 #endif

@@ -45,9 +45,6 @@ FUNCTION void store_rounded(const Args& args, const Tile& tile, int warpgroup,
   for (int block = 0; block < M_BLOCKS; ++block) {
     const u32 first_row = tile.row + block_row(warpgroup, block) + warp * WARP_ROWS;
     if (first_row >= tile.row_end) break;
-#if EXP
-    if (block) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-#endif
     __syncwarp();
     const u32 own_row = address_of(buffer) + lane % WARP_ROWS * ROW_BYTES;
 #pragma unroll
@@ -56,13 +53,6 @@ FUNCTION void store_rounded(const Args& args, const Tile& tile, int warpgroup,
       const u32 pairs[] = {pack_dst(from), pack_dst(from + 2), pack_dst(from + 4), pack_dst(from + 6)};
       stmatrix_x4(own_row + (chunk + lane / WARP_ROWS) * CHUNK_BYTES, pairs);
     }
-#if EXP
-    fence_proxy_async();
-    __syncwarp();
-    if (lane < WARP_ROWS && first_row + lane < tile.row_end && tile.column < args.n)
-      asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(dst_address(args, tile.batch, first_row + lane, tile.column)), "r"(own_row), "r"(min(args.n - tile.column, BLOCK_N) * DST_BYTES) : "memory");
-    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-#else
     __syncwarp();
     const u32 column = tile.column + lane % ROW_CHUNKS * CHUNK_COLUMNS;
 #pragma unroll
@@ -72,7 +62,6 @@ FUNCTION void store_rounded(const Args& args, const Tile& tile, int warpgroup,
       store_if<CHUNK_BYTES>(first_row + row < tile.row_end && column < args.n,
                             dst_address(args, tile.batch, first_row + row, column), chunk.at);
     }
-#endif
   }
 }
 #endif

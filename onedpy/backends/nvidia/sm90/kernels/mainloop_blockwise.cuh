@@ -89,9 +89,6 @@ FUNCTION void mma_k_tiles(const Args& args, const Tile& tile, ScaleLoader& loade
       warpgroup_commit_batch();
       if (part == 0 && k_tile % QUAD == 0) {
         loader.decode(args, tile, k_tile, scales.at);
-#if EXP
-        if (k_tile == 0) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-#endif
         __syncwarp();
         exchange[threadIdx.x % QUAD] = scales;
         __syncwarp();

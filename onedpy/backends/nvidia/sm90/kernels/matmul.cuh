@@ -25,9 +25,6 @@ FUNCTION void consume(const Args& args, int warpgroup, Pipeline pipeline) {
     if (more) loader.load(args, next_tile, 0);
 #if ONLY_ROUNDS
     store_rounded(args, tile, warpgroup, accum);
-#if EXP
-    if (!more) asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
-#endif
 #else
 #pragma unroll 1
     for (int subtile = 0; subtile < BLOCKWISE_SUBTILES; ++subtile) {
