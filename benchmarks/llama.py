@@ -3,8 +3,8 @@
     python -m benchmarks.llama
 
 "linears" is one layer's five matmuls with their activations' quantisation, and nothing else.
-"layer" adds the norms, attention, the gate and the residuals. No side fuses anything into its
-linears, unless it is marked as compiled. torchao is optional.
+"layer" adds the norms, attention, the gate and the residuals. In a whole layer onedpy joins the
+gate and up projections, as it does by default. torchao is optional.
 """
 
 import argparse

@@ -121,7 +121,11 @@ def _empty(like: Tensor, results: list[Result]) -> list[Tensor]:
 
 
 for _schema, _function, _fake in (
-    ("router_logits(Tensor x, Tensor weight, Tensor? bias) -> Tensor", _logits, torch.nn.functional.linear),
+    (
+        "router_logits(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
+        _logits,
+        torch.nn.functional.linear,
+    ),
     (
         "top_k(Tensor logits, int k, str softmax, ScalarType dtype) -> Tensor[]",
         _top_k,

@@ -37,7 +37,8 @@ def quantize_(
 
     It takes each nn.Linear, Conv1D of transformers, and subclass that computes the same, and
     transformers' fused experts. Weights are rounded to nearest on their own devices, with no
-    calibration. The modules keep their hooks.
+    calibration. The modules keep their hooks. Layers that provably read the same input, such as
+    q, k and v, then run together.
 
     Args:
         model: A module that holds layers. For one layer, use `QuantizedLinear.from_float`.
@@ -48,8 +49,9 @@ def quantize_(
         group_size: How many inputs share a scale, where the scheme leaves that open.
         embeddings: Whether to quantise the input embeddings too. A head that is tied to one is
             quantised with it, and the two share one copy.
-        fuse: A class, or a tuple of them, whose modules become GatedMLPs. Each module is first run,
-            and must compute down_proj(silu(gate_proj(x)) × up_proj(x)).
+        fuse: For gated MLPs that are not recognised by their source: a class, or a tuple of them,
+            whose modules become GatedMLPs. Each module is first run, and must compute
+            down_proj(silu(gate_proj(x)) × up_proj(x)).
         progress: Whether to show a bar, and the headline of `summary`, on stderr.
 
     Raises:

@@ -38,7 +38,14 @@ FUNCTION void await_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "m
 FUNCTION void launch_dependent_grids() {
   if (EARLY_TRIGGER) asm volatile("griddepcontrol.launch_dependents;");
 }
-#define ENTER() await_previous_grid(), launch_dependent_grids()
+// The next grid's blocks go wherever there is room, so they would crowd onto some SMs if this grid
+// held more than the few that a matmul leaves idle.
+#define SPARE_SMS 4
+#define ENTER()          \
+  await_previous_grid(); \
+  if (gridDim.x <= SPARE_SMS) launch_dependent_grids()
+// Quantising rows leaves the SMs room enough, and a matmul that follows gains from the early start.
+#define ENTER_BEFORE_MATMUL() await_previous_grid(), launch_dependent_grids()
 #endif
 
 #define NATIVE_ROUND

@@ -46,11 +46,12 @@ class Hopper(Architecture):
         if is_mixed and mainloop.weights.bits == 4:
             mma_sync = partial(one, swizzle_atoms=4, uses_mma_sync=True)
             found += [mma_sync(8, split_k=n, blocks_per_sm=3) for n in SPLITS]
+            found += [sliced(8, blocks_per_sm=2, swizzle_atoms=8, uses_mma_sync=True)]
             found += [mma_sync(16, split_k=n, blocks_per_sm=2) for n in SPLITS]
         if mainloop.block_scales:
             blockwise = partial(two, blockwise=True)
             found += [blockwise(128), blockwise(256), blockwise(256, multicast=2)]
-            found += [blockwise(256, multicast=n, variable_m=True) for n in (1, 2)]
+            found += [blockwise(256, multicast=2, variable_m=True)]
         return found
 
     def can_load(self, desc: MemoryDesc) -> bool:

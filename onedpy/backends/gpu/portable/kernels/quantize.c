@@ -13,7 +13,7 @@ FUNCTION real fast_divide(real x, real scale, real reciprocal) {
 }
 
 KERNEL(quantize)($parameters) {
-  ENTER();
+  ENTER_BEFORE_MATMUL();
   SHARED real partial[MAXIMA * THREADS];
   const int lane = THREAD_ID % THREADS_PER_GROUP;
   index_t t = ($first_block + BLOCK_ID) * GROUPS_PER_BLOCK + THREAD_ID / THREADS_PER_GROUP;

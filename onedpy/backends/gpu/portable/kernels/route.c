@@ -52,7 +52,9 @@ DEEP_KERNEL(route)($parameters) {
     row += j < thread % TEAM ? own[team * TEAM + j] : 0;
     team_earlier += earlier[team * TEAM + j];
   }
-  if (thread % TEAM == TEAM - 1) teams_own[team] = row + matches, teams_earlier[team] = team_earlier;
+  if (thread % TEAM == TEAM - 1) {
+    teams_own[team] = row + matches, teams_earlier[team] = team_earlier;
+  }
   BARRIER();
   UNROLL for (int j = 0; j < THREADS / TEAM; j++) {
     row += teams_earlier[j] + (j < team ? teams_own[j] : 0);

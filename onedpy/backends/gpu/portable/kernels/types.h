@@ -16,6 +16,7 @@
 #endif
 #ifndef ENTER
 #define ENTER()  // Every kernel starts with this, where it can wait for an overlapping launch.
+#define ENTER_BEFORE_MATMUL ENTER
 #endif
 
 #define F32_NAN as_float(0x7fc00000u)

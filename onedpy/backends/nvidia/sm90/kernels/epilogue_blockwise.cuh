@@ -50,7 +50,8 @@ FUNCTION void store_rounded(const Args& args, const Tile& tile, int warpgroup,
 #pragma unroll
     for (int chunk = 0; chunk < ROW_CHUNKS; chunk += 2) {
       const Accum* from = accum.at + block * MMA_ACCUMS + 4 * chunk;
-      const u32 pairs[] = {pack_dst(from), pack_dst(from + 2), pack_dst(from + 4), pack_dst(from + 6)};
+      const u32 pairs[] = {pack_dst(from), pack_dst(from + 2),
+                           pack_dst(from + 4), pack_dst(from + 6)};
       stmatrix_x4(own_row + (chunk + lane / WARP_ROWS) * CHUNK_BYTES, pairs);
     }
     __syncwarp();
@@ -58,7 +59,8 @@ FUNCTION void store_rounded(const Args& args, const Tile& tile, int warpgroup,
 #pragma unroll
     for (int i = 0; i < WARP_ROWS; i += WARP_SIZE / ROW_CHUNKS) {
       const u32 row = i + lane / ROW_CHUNKS;
-      const auto chunk = reinterpret_cast<const Words<4>*>(buffer + row * ROW_BYTES)[lane % ROW_CHUNKS];
+      const auto chunk =
+          reinterpret_cast<const Words<4>*>(buffer + row * ROW_BYTES)[lane % ROW_CHUNKS];
       store_if<CHUNK_BYTES>(first_row + row < tile.row_end && column < args.n,
                             dst_address(args, tile.batch, first_row + row, column), chunk.at);
     }

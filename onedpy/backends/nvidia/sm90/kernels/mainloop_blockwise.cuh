@@ -12,7 +12,9 @@ constexpr int MMA_ACCUMS = BLOCK_N / 2;
 static_assert(GROUP_K == BLOCK_K && MMA_ROWS == BLOCK_N, "a k-tile is one group");
 
 // The warpgroups take blocks of WGMMA_M rows in turn, so that both have work in a short tile.
-FUNCTION int block_row(int warpgroup, int block) { return (block * WARPGROUPS + warpgroup) * WGMMA_M; }
+FUNCTION int block_row(int warpgroup, int block) {
+  return (block * WARPGROUPS + warpgroup) * WGMMA_M;
+}
 
 // A warp has WARP_ROWS rows of each block, and a part of the epilogue buffer to itself.
 constexpr int WARP_ROWS = 16;

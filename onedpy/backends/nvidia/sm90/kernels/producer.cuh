@@ -41,18 +41,23 @@ class RowGather {
   static_assert(BLOCK_M <= WARP_SIZE && MULTICAST == 1, "a lane serves one row of one block");
 
   METHOD RowGather(const Args& args, const Tile& tile)
-      : rows(tile.rows()), own_row(src_row_or_null(args, min(tile.row + lane(), tile.row_end - 1))) {}
+      : rows(tile.rows()),
+        own_row(src_row_or_null(args, min(tile.row + lane(), tile.row_end - 1))) {}
 
   METHOD void load(const Args& args, const Pipeline& pipeline, int k_tile) const {
-    const int chunk = lane() % ROW_CHUNKS, x = k_tile * BLOCK_K * SRC_BYTES + chunk * CHUNK_BYTES;
-    const int bytes = max(min(args.k * SRC_BYTES - x, CHUNK_BYTES), 0);
+#pragma unroll
+    for (int i = 0; i < ROW_CHUNKS; i += ROW_LANES) {
+      const int chunk = i + lane() % ROW_LANES;
+      const int x = k_tile * BLOCK_K * SRC_BYTES + chunk * CHUNK_BYTES;
+      const int bytes = max(min(args.k * SRC_BYTES - x, CHUNK_BYTES), 0);
 #pragma unroll 1
-    for (int first = 0; first < rows; first += WARP_SIZE / ROW_CHUNKS) {
-      const int row = first + lane() / ROW_CHUNKS;
-      const u8* from = reinterpret_cast<const u8*>(__shfl_sync(~0u, u64(own_row), row));
-      const u32 to = src_offset(chunk / ATOM_CHUNKS, row) + swizzled(chunk % ATOM_CHUNKS, row);
-      const bool reads = from && bytes;
-      copy_async(pipeline.address(to), reads ? from + x : src_base(args), reads ? bytes : 0);
+      for (int first = 0; first < rows; first += WARP_SIZE / ROW_LANES) {
+        const int row = first + lane() / ROW_LANES;
+        const u8* from = reinterpret_cast<const u8*>(__shfl_sync(~0u, u64(own_row), row));
+        const u32 to = src_offset(chunk / ATOM_CHUNKS, row) + swizzled(chunk % ATOM_CHUNKS, row);
+        const bool reads = from && bytes;
+        copy_async(pipeline.address(to), reads ? from + x : src_base(args), reads ? bytes : 0);
+      }
     }
     barrier_arrive_after_copies(pipeline.full_barrier(pipeline.stage));
   }
@@ -60,7 +65,7 @@ class RowGather {
  private:
   static constexpr int CHUNK_BYTES = 16, ATOM_CHUNKS = SWIZZLE_BYTES / CHUNK_BYTES;
   static constexpr int ROW_CHUNKS = SWIZZLE_ATOMS * ATOM_CHUNKS;
-  static_assert(WARP_SIZE % ROW_CHUNKS == 0, "the warp copies whole rows of a k-tile");
+  static constexpr int ROW_LANES = ROW_CHUNKS < WARP_SIZE ? ROW_CHUNKS : WARP_SIZE;
 
   FUNCTION int lane() { return threadIdx.x % WARP_SIZE; }
 
