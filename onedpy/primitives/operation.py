@@ -250,7 +250,7 @@ class Operation(ABC):
             if name in are_indices and desc.dtype not in (DataType.s32, DataType.s64):
                 raise InvalidArgument(f"{name} is {desc.dtype}: indices are s32 or s64")
             if name not in are_indices and desc.dtype is DataType.s64:
-                raise InvalidArgument(f"{name} is int64, which only indices may be: use s32")
+                raise InvalidArgument(f"{name} is int64, which only indices may be: convert it")
 
     def _broadcast(self, name: str, desc: MemoryDesc, dims: Dims) -> MemoryDesc:
         """Check an operand against the declared dims that it spans, and give it the actual ones."""

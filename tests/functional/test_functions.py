@@ -220,7 +220,7 @@ def test_a_repeated_call_plans_nothing(library, monkeypatch):
         ({"b": whole(K + 1)}, "must end in"),
         ({"a": whole(2, M, K), "b": whole(3, K, N)}, "batch dims"),
         ({"b": "text"}, "weights: expected"),
-        ({"b": whole(K, N, dtype="i8")}, "weights: dtype"),
+        ({"b": whole(K, N, dtype="i8")}, "weights is int64"),
         ({"bias": whole(N + 1)}, "bias has dims"),
         ({"bias": whole(1, 1, N)}, "at most 2 dims"),
         ({"scales": {"src": whole(M)}}, r"src_scales has dims \(6,\), expected \(1, 192\)"),

@@ -5,6 +5,7 @@ import pytest
 import onedpy as od
 from onedpy.backends.gpu.device import KernelDevice
 from onedpy.backends.gpu.portable.box import bit_strides
+from onedpy.backends.gpu.portable.indexing import INDEXING
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
 from onedpy.backends.gpu.portable.reorder import GenericReorder
 
@@ -37,7 +38,7 @@ class Compiler(KernelDevice):
         self.built.append(source.name)
 
     def implementations(self, kind):
-        return [GenericMatmul if kind == "matmul" else GenericReorder]
+        return INDEXING.get(kind) or [GenericMatmul if kind == "matmul" else GenericReorder]
 
 
 def compiler(arch):
@@ -64,6 +65,16 @@ def test_every_kernel_compiles(arch):
     weights = MD((8, 512, 70), "f4_e2m1")
     od.grouped_matmul_pd(engine, src, weights, MD((300, 70), "f8_e5m2"), attr).create()
     assert engine.device.built == ["reorder", "quantize", "amax", "amax", "reorder", "matmul"]
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_the_indexing_kernels_compile(arch):
+    engine, picks = compiler(arch), MD((30, 8), "s64")
+    od.top_k_pd(engine, MD((30, 128), "bf16"), MD((30, 8), "f32"), picks, softmax="top").create()
+    od.top_k_pd(engine, MD((30, 9000), "f64"), MD((30, 8), "f64"), picks, softmax="all").create()
+    od.route_pd(engine, picks, experts=128).create()
+    od.gather_pd(engine, MD((240, 64), "bf16"), picks, MD((30, 64), "bf16")).create()
+    assert engine.device.built == ["top_k", "top_k", "route", "gather"]
 
 
 def test_source_does_not_depend_on_sizes():
