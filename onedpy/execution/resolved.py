@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -88,13 +89,13 @@ class ResolvedOperation:
             return Schedule(dispatch(self.device, problem, scratch), scratch)
 
     def _nominal_descs(self) -> Descs:
-        extent = NOMINAL_DIM
-        while True:
-            try:
+        # Many runtime dims together may pass the limit on size, and one may have to cover a fixed
+        # dim, as the rows of a top-k must cover k.
+        longest = max((dim for desc in self.descs.values() for dim in desc.dims), default=1)
+        for extent in (NOMINAL_DIM, NOMINAL_DIM // 4, NOMINAL_DIM // 16, 4, 1):
+            with contextlib.suppress(InvalidArgument):
                 return self.operation.actual_descs(self.descs, {}, extent)
-            except InvalidArgument:  # Many runtime dims together have passed the limit on size.
-                if not (extent := extent // 4):
-                    raise
+        return self.operation.actual_descs(self.descs, {}, max(longest, 1))
 
 
 def candidates(

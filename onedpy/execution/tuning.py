@@ -29,6 +29,8 @@ COLD_BYTES = 128 << 20
 MAX_COPIES = 32
 POOL = 1_000_003
 """Random values are repeated with this period, a prime, so that no two rows are alike."""
+ROW_LISTS = {"src_rows": "src", "dst_rows": "src_rows"}
+"""The arguments that name rows, and those whose rows they name. Otherwise they are src's."""
 SUM_TOLERANCE = 2.0**-7
 """On top of dst's own rounding: sums may be ordered differently, and weights rounded to bf16."""
 
@@ -108,6 +110,10 @@ def _sample(
         descs = resolved.nominal_descs
         rows, experts = descs.get("src_rows", descs["src"]).dims[0], desc.dims[0]
         return Memory(desc, engine).write(np.arange(1, experts + 1) * rows // experts)
+    if name in ROW_LISTS:
+        descs = resolved.nominal_descs
+        rows = descs.get(ROW_LISTS[name], descs["src"]).dims[0]
+        return Memory(desc, engine).write(rng.integers(max(rows, 1), size=desc.dims))
     count, dtype = min(desc.span, POOL), desc.dtype
     if name.endswith("_scales"):
         pool = rng.uniform(0.5, 1.0, count) * (1 if name == "dst_scales" else 2.0**-5)

@@ -67,7 +67,7 @@ def gather_pd(
 
     Args:
         engine: The engine to run on.
-        src_md: "src", [rows, C], in any type and layout. Only the rows that are named are read.
+        src_md: "src", [rows, C], in any type and layout. Its size does not affect the time.
         indices_md: "indices", of s32 or s64: [n] to pick rows, or [n, k] to add k of them, in
             order. An index that is not from 0 to rows − 1 adds nothing.
         dst_md: "dst", [n, C].

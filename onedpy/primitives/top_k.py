@@ -29,7 +29,9 @@ class TopKOperation(Operation):
                 f"src {src}, dst {dst} and indices {picks} must be (…, n), (…, k) and (…, k)"
             )
         if src[-1] != RUNTIME and not dst[-1] <= src[-1] <= MAX_LENGTH:
-            raise InvalidArgument(f"src's rows have {src[-1]} elements: not from k to 2**31 − 1")
+            raise InvalidArgument(
+                f"src's rows have {src[-1]} elements, not from k = {dst[-1]} to 2**31 − 1"
+            )
         if self.tensors["indices"].is_padded:
             raise InvalidArgument(f"indices is {self.tensors['indices']}: it must not be padded")
 

@@ -33,6 +33,8 @@ class QuantizedEmbedding(Graft, weight.Holder, nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         """Look up the rows, and dequantise only those."""
+        if not hasattr(input, "is_nested"):
+            raise od.InvalidArgument(f"the input must be a tensor, not a {type(input).__name__}")
         table = self.table
         rows: Tensor = _embedding(
             input, table.packed, table.input_order, table._key, table._weight_type()

@@ -20,8 +20,6 @@ QUANTISE_INPUTS = tuple(name for name in SCHEMES if scheme_named(name).activatio
 class GroupedLinear(PackedLayer):
     """One projection of all the experts: a stack of quantised matrices, and of biases."""
 
-    _is_bare = True
-
     def forward(self, x: Tensor, ends: Tensor, src_rows: Tensor | None = None) -> Tensor:
         """Multiply each expert's rows, as a QuantizedLinear would.
 
@@ -33,8 +31,10 @@ class GroupedLinear(PackedLayer):
         """
         if self.input_order is not None:
             x, src_rows = x if src_rows is None else x[src_rows], None
-            x = x.gather(1, self.input_order[launcher.experts_of_rows(len(x), ends)].long())
+            x = x.gather(1, self.input_order[launcher.experts_of_rows(x.shape[0], ends)].long())
         return siblings.run([self], x, [ends] if src_rows is None else [ends, src_rows])[0]
+
+    _bare_forward = forward
 
     def extra_repr(self) -> str:
         """The experts, the features, the bias and the scheme, for the layer's repr."""
@@ -78,7 +78,7 @@ class QuantizedExperts(Graft):
         dst_rows, src_rows, ends = routing.route(top_k_index, self.down._shape[0], self._first)
         rows = self._rows(hidden_states, ends, src_rows)
         if getattr(self, "has_post_expert_norm", False):
-            experts = launcher.experts_of_rows(len(rows), ends) + self._first
+            experts = launcher.experts_of_rows(rows.shape[0], ends) + self._first
             rows = self._apply_post_expert_norm(rows, experts)  # type: ignore[operator]
         return routing.combine(rows, dst_rows, top_k_weights, hidden_states.dtype)  # type: ignore[no-any-return]
 
@@ -95,14 +95,18 @@ class QuantizedExperts(Graft):
         is_fused = self._is_swiglu and siblings.can_share([down], x)
         if is_fused and down.scheme not in QUANTISE_INPUTS:
             return down(siblings.gated(nn.functional.silu, self.gate, up, x, ends, src_rows), ends)
-        both = siblings.project([self.gate, up], x, ends, src_rows)
+        pair, inputs = (self.gate, up), (x, ends, src_rows)
+        both = siblings.shared(pair, *inputs) or [layer(*inputs) for layer in pair]
         if is_fused:  # The gate costs nothing in the pass that quantises its result.
             return siblings.run([down], both[0], [ends], up=both[1])[0]
         return down(self._apply_gate(floats.joined(self, both)), ends)  # type: ignore[operator]
 
 
 def _check_routing(x: Tensor, index: Tensor, weights: Tensor) -> None:
-    fits = x.ndim == index.ndim == 2 and len(x) == len(index) and weights.shape == index.shape
+    if not all(isinstance(operand, Tensor) for operand in (x, index, weights)):
+        raise od.InvalidArgument("experts take PyTorch tensors, and no other arrays")
+    fits = x.ndim == index.ndim == 2 and x.shape[0] == index.shape[0]
+    fits = fits and weights.shape == index.shape
     if not (fits and weights.dtype in FLOATS) or index.dtype not in (torch.int32, torch.int64):
         raise od.InvalidArgument(
             f"experts take [tokens, features], and [tokens, k] of int32 or int64 indices and of "

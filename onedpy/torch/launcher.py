@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -52,32 +52,50 @@ def linears(
     biases: Sequence[Tensor],
     routing: Sequence[Tensor],
     keys: str,
-    has_bias: Sequence[bool],
+    biased: int,
     is_gated: bool,
 ) -> list[Tensor]:
     """Several layers' results for one input or, if `is_gated`, silu(the first) × the second.
 
-    `keys` has each layer's. For experts, `routing` has the row at which each one's rows end and,
+    `keys` has each layer's, and bit i of `biased` says whether layer i has one of `biases`.
+    For experts, `routing` has the row at which each one's rows end and,
     unless x is already sorted by expert, the token of each row. With `up`, the input is silu(x) ×
     up, which is computed as the layers quantise it.
     """
-    call_key: tuple[object, ...] = keys, x.shape, up is None, is_gated, len(routing), *has_bias
-    inputs = [x, *packed, *biases, *(() if up is None else (up,)), *routing]
+    call_key, inputs = _linears_call(x, up, packed, biases, routing, keys, biased, is_gated)
     if (results := chain.calls.repeat(call_key, inputs)) is not None:
         return results
-    layers = list(unzipped(keys, packed, biases, has_bias))
+    layers = list(unzipped(keys, packed, biases, biased))
     if routing and (scales := _row_scales(x, layers, routing)):
         call_key, inputs = (*call_key, "with scales"), inputs + scales
     gate = Gate.SECOND_LAYER if is_gated else Gate.NONE if up is None else Gate.INPUT
     return chain.run(call_key, inputs, lambda: _plan(x, layers, up, routing, gate))
 
 
+def repeat_linears(*arguments: Any) -> list[Tensor] | None:
+    """`linears`, if it has run on just such tensors before. Otherwise it returns None."""
+    return chain.calls.repeat(*_linears_call(*arguments))
+
+
+def _linears_call(
+    x: Tensor,
+    up: Tensor | None,
+    packed: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    routing: Sequence[Tensor],
+    *rest: object,
+) -> tuple[tuple[object, ...], list[Tensor]]:
+    """The call's key, and its inputs in the order of their slots."""
+    inputs = [x, *packed, *biases, *routing] if up is None else [x, *packed, *biases, up, *routing]
+    return (x.shape, up is None, len(routing), rest), inputs
+
+
 def unzipped(
-    keys: str, packed: Sequence[Tensor], biases: Sequence[Tensor], has_bias: Sequence[bool]
+    keys: str, packed: Sequence[Tensor], biases: Sequence[Tensor], biased: int
 ) -> Iterator[Weights]:
     rest = iter(biases)
-    for key, buffer, is_biased in zip(keys.split(SEPARATOR), packed, has_bias, strict=True):
-        yield key, buffer, next(rest) if is_biased else None
+    for i, (key, buffer) in enumerate(zip(keys.split(SEPARATOR), packed, strict=True)):
+        yield key, buffer, next(rest) if biased >> i & 1 else None
 
 
 def experts_of_rows(rows: int, ends: Tensor) -> Tensor:

@@ -38,9 +38,6 @@ class PackedLayer(nn.Module):
     # The float weight's type, if that is known.
     _float_type: torch.dtype | None = None
 
-    # Whether `forward` is only the matmul, so that it may share a launch with other layers.
-    _is_bare = False
-
     format = _stored_tensor("format")
     qweight = _stored_tensor("qweight")
     scales = _stored_tensor("scales")
@@ -64,8 +61,6 @@ class PackedLayer(nn.Module):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         ForkingPickler.register(cls, _share)
-        if "forward" in vars(cls):
-            cls._is_bare = vars(cls).get("_is_bare", False)
 
     def extra_repr(self) -> str:
         """The features, the bias and the scheme, for the layer's repr."""

@@ -41,7 +41,6 @@ class QuantizedLinear(PackedLayer, weight.Holder, nn.Linear):
     # The class of the float layer that this one stands for.
     _float_class: type[nn.Module] = nn.Linear
     _was_frozen = False
-    _is_bare = True
 
     @staticmethod
     def from_float(
@@ -91,6 +90,8 @@ class QuantizedLinear(PackedLayer, weight.Holder, nn.Linear):
                 if modes.are_plain(x, packed, bias, up):
                     return launcher.linear(x, packed, bias, up, self._key)
         x = only_input(x, named)
+        if not hasattr(x, "is_nested"):
+            raise od.InvalidArgument(f"the input must be a tensor, not a {type(x).__name__}")
         if x.is_nested:
             return self._forward_nested(x, up)
         bias = self.bias
@@ -100,6 +101,9 @@ class QuantizedLinear(PackedLayer, weight.Holder, nn.Linear):
             x = x.index_select(-1, self.input_order)
         result: Tensor = ops.linear(x, self.packed, bias, up, self._key)
         return result
+
+    # While this is still the class's `forward`, the layer may share a launch with others.
+    _bare_forward = forward
 
     def _forward_nested(self, x: Any, up: Tensor | None) -> Tensor:
         if x.layout != torch.jagged:

@@ -14,7 +14,7 @@ _library.define("linear(Tensor x, Tensor packed, Tensor? bias, Tensor? up, str k
 _library.impl("linear", launcher.linear, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
 _library.define(  # type: ignore[no-untyped-call]
     "linears(Tensor x, Tensor? up, Tensor[] packed, Tensor[] biases, Tensor[] routing, str keys, "
-    "bool[] has_bias, bool is_gated) -> Tensor[]"
+    "int biased, bool is_gated) -> Tensor[]"
 )
 _library.impl("linears", launcher.linears, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
 linear = torch.ops.onedpy.linear.default
@@ -35,12 +35,12 @@ def _(
     biases: list[Tensor],
     routing: list[Tensor],
     keys: str,
-    has_bias: list[bool],
+    biased: int,
     is_gated: bool,
 ) -> list[Tensor]:
     results = [
         x.new_empty(launcher.checked_shape(x, buffer, bias, None, routing, format_of(key).shape))
-        for key, buffer, bias in launcher.unzipped(keys, packed, biases, has_bias)
+        for key, buffer, bias in launcher.unzipped(keys, packed, biases, biased)
     ]
     return results[:1] if is_gated else results
 

@@ -7,20 +7,20 @@ adds that `forward`, and it gets its own class back once it has no quantised lay
 from __future__ import annotations
 
 import functools
+import inspect
 from abc import ABCMeta
 from typing import Any, TypeAlias
 
 from torch import fx, nn
 from torch.nn.utils import parametrize
 
-from onedpy.torch import floats, rewriting, router, siblings
+from onedpy.torch import floats, rewriting, router
 from onedpy.torch.experts import QuantizedExperts
 from onedpy.torch.grafts import Graft
 from onedpy.torch.linear import QuantizedLinear
 from onedpy.torch.pretrained import is_pretrained
 
-Overlay: TypeAlias = frozenset[str] | router.Formula
-"""The names of a module's quantised layers, or the formula of a router."""
+Overlay: TypeAlias = rewriting.Children | router.Formula
 
 CLASS_HOOKS = ("__init_subclass__", "__reduce__", "__reduce_ex__")
 """A class that defines one of these could tell that it has a subclass."""
@@ -34,24 +34,45 @@ def update(model: nn.Module) -> None:
         if any(isinstance(child, QuantizedExperts) for child in module.children())
         for child in module.children()
     }
-    for module in filter(_may_change_class, model.modules()):
-        members = module._modules.items()
-        layers = frozenset(name for name, child in members if isinstance(child, QuantizedLinear))
-        overlay = layers or (router.formula_of(module) if module in routers else None)
+    for module in model.modules():
+        overlay = _children(module) or (router.formula_of(module) if module in routers else None)
         plain: Any = floats.class_of(module)
-        if (wanted := _overlaid(plain, overlay) if overlay else plain) is not type(module):
-            module.__class__ = wanted
+        if (overlay or plain is not type(module)) and _may_change_class(module):
+            module.__class__ = _overlaid(plain, overlay) if overlay else plain
+
+
+def _children(module: nn.Module) -> rewriting.Children | None:
+    """A layer that has several names counts under its first."""
+    layers = [name for name, m in module.named_children() if isinstance(m, QuantizedLinear)]
+    if not layers:
+        return None
+    functions = {name for name, value in vars(module).items() if _is_pytorchs_function(value)}
+    return rewriting.Children(frozenset(layers), frozenset({*module._modules, *functions}))
+
+
+def _is_pytorchs_function(value: object) -> bool:
+    return inspect.isroutine(value) and str(getattr(value, "__module__", "")).startswith("torch")
 
 
 def _may_change_class(module: nn.Module) -> bool:
     kind = floats.class_of(module)
-    own_bases = (base for base in kind.__mro__ if base not in nn.Module.__mro__)
     return not (
         isinstance(module, Graft | QuantizedLinear | fx.GraphModule)
         or is_pretrained(module)  # transformers looks such a class up in its tables.
         or parametrize.is_parametrized(module)
-        or type(kind) not in (type, ABCMeta)
-        or any(name in vars(base) for base in own_bases for name in CLASS_HOOKS)
+        or _notices_subclass(kind)
+    )
+
+
+def _notices_subclass(kind: type) -> bool:
+    """Whether a class has hooks, or methods such as `super(self.__class__, self).train()`."""
+    bases = (base for base in kind.__mro__ if base not in nn.Module.__mro__)
+    members = [member for base in bases for member in vars(base).items()]
+    names = ({*f.__code__.co_names} for _, f in members if inspect.isfunction(f))
+    return (
+        type(kind) not in (type, ABCMeta)
+        or any(name in CLASS_HOOKS for name, _ in members)
+        or any("super" in used and used & {"__class__", "type"} for used in names)
     )
 
 
@@ -69,14 +90,16 @@ def _overlaid(plain: Any, overlay: Overlay) -> type[nn.Module]:
         # A library may patch the plain class at any time.
         return (faster if plain.forward is original else plain.forward)(self, *args, **kwargs)
 
+    # torch.compile limits the graphs of each code object, which the classes must not share.
+    for function in (forward, faster):
+        function.__code__ = function.__code__.replace()  # type: ignore[union-attr]
+
     def reduce(self: Any, protocol: object) -> tuple[Any, ...]:
         """Pickle cannot find a generated class by its name."""
         return _allocate, (plain, overlay), self.__getstate__()
 
     members = {
         "forward": forward,
-        rewriting.PROJECT: staticmethod(siblings.project),
-        rewriting.GATED: staticmethod(siblings.gated),
         "_plain_class": plain,
         "__reduce_ex__": reduce,
         **{name: getattr(plain, name) for name in ("__module__", "__qualname__", "__doc__")},

@@ -47,6 +47,9 @@ def with_current_names(model: nn.Module, state_dict: Mapping[str, Any]) -> dict[
     writes Mixtral's experts one by one.
     """
     paths = {path for path, _ in model.named_modules(remove_duplicate=False)}
+    # Quantised experts and embeddings hold layers that the float modules have no children for.
+    layers = (key.removesuffix(".format") for key in state_dict if key.endswith(".format"))
+    paths |= {layer for layer in layers if layer.rpartition(".")[0] in paths}
     unknown = [key for key in state_dict if key.rpartition(".")[0] not in paths]
     tensors = dict(state_dict)
     if not (unknown and is_pretrained(model)):

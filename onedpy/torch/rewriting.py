@@ -1,12 +1,12 @@
 """Finds, in a module's `forward`, the layers that provably read the same input.
 
 The proof is on the source. Calls are siblings if they always run together, take the same variable,
-and nothing between them could rebind or write it. They are then rewritten:
+and nothing between them could rebind or write it. Then `q = self.q(x)` and `k = self.k(x)` become
 
-    q = self.q(x).view(shape)       q = (both := project([self.q, self.k], x)).pop(0).view(shape)
-    k = self.k(x).view(shape)       k = both.pop(0).view(shape)
+    q = both.pop(0) if (both := shared([self.q, self.k], x)) else self.q(x)
+    k = both.pop(0) if both else self.k(x)
 
-    act(self.gate(x)) * self.up(x)  gated(act, self.gate, self.up, x)
+and `act(self.gate(x)) * self.up(x)` becomes `gated(act, self.gate, self.up, x)`.
 
 The new function has the old one's file, lines, globals and closure, so tracebacks and tracers see
 the model's own code.
@@ -17,11 +17,15 @@ from __future__ import annotations
 import ast
 import inspect
 import warnings
-from collections.abc import Collection, Iterator
-from types import CodeType, FunctionType
+from collections.abc import Iterator, Mapping
+from types import CellType, CodeType, FunctionType
+from typing import NamedTuple
 
-PROJECT, GATED = "_project_siblings", "_project_gated"
-"""The methods that a rewritten function expects its module to have."""
+from onedpy.torch import siblings
+
+SHARED, GATED = "_onedpy_shared", "_onedpy_gated"
+HELPERS = {SHARED: siblings.shared, GATED: siblings.gated}
+"""A rewritten function has these as keyword arguments, since its globals are the model's own."""
 READ_ONLY_METHODS = {
     *("view", "reshape", "unflatten", "flatten", "transpose", "permute", "contiguous", "size"),
     *("squeeze", "unsqueeze", "split", "chunk", "unbind", "float", "to"),
@@ -32,12 +36,21 @@ PLAIN_EXPRESSIONS = (ast.Attribute, ast.Subscript, ast.Slice, ast.Tuple, ast.Lis
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
-def rewritten(function: object, layers: Collection[str]) -> FunctionType | None:
+class Children(NamedTuple):
+    """The names of a module's quantised layers, and of all its children and PyTorch's functions."""
+
+    layers: frozenset[str]
+    modules: frozenset[str]
+
+
+def rewritten(function: object, children: Children) -> FunctionType | None:
     """A method with these children's calls joined, or None if none can be or it has no source."""
-    if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
+    if not isinstance(function, FunctionType):
         return None
+    if inner := getattr(function, "__wrapped__", None):
+        return _rewrapped(function, inner, rewritten(inner, children))
     code = function.__code__
-    if len(set(layers) & set(code.co_names)) < 2 or not code.co_argcount:
+    if len(children.layers & set(code.co_names)) < 2 or not code.co_argcount:
         return None
     try:
         tree = _parse(function)
@@ -46,15 +59,33 @@ def rewritten(function: object, layers: Collection[str]) -> FunctionType | None:
     if _compile(tree, code) != code:  # The file has changed since it was imported.
         return None
     definition = next(node for node in ast.walk(tree) if _defines(node, code))
-    if not _Rewriter(code.co_varnames[0], layers).rewrite(definition):
+    if not _Rewriter(code, children).rewrite(definition):
         return None
     new = _compile(ast.fix_missing_locations(tree), code)
     assert new
-    result = FunctionType(
-        new, function.__globals__, None, function.__defaults__, function.__closure__
-    )
-    result.__kwdefaults__ = function.__kwdefaults__
-    return result
+    return _copy(function, new, function.__closure__, HELPERS)
+
+
+def _rewrapped(wrapper: FunctionType, old: object, new: object) -> FunctionType | None:
+    """A decorator's wrapper around another function, if its closure holds the one that it wraps."""
+    cells = wrapper.__closure__ or ()
+    holds = [cell != CellType() and cell.cell_contents is old for cell in cells]
+    if new is None or not any(holds):
+        return None
+    closure = (CellType(new) if is_old else cell for cell, is_old in zip(cells, holds, strict=True))
+    return _copy(wrapper, wrapper.__code__, tuple(closure), {})
+
+
+def _copy(
+    function: FunctionType,
+    code: CodeType,
+    closure: tuple[CellType, ...] | None,
+    keywords: Mapping[str, object],
+) -> FunctionType:
+    copy = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    copy.__kwdefaults__ = {**(function.__kwdefaults__ or {}), **keywords}
+    copy.__name__, copy.__annotations__ = function.__name__, function.__annotations__
+    return copy
 
 
 def _parse(function: FunctionType) -> ast.Module:
@@ -93,8 +124,9 @@ def _defines(node: ast.AST, code: CodeType) -> bool:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, module: str, layers: Collection[str]) -> None:
-        self._module, self._layers = module, layers
+    def __init__(self, code: CodeType, children: Children) -> None:
+        self._module, self._children = code.co_varnames[0], children
+        self._variables = {*code.co_varnames, *code.co_cellvars}
         self._replacements: dict[ast.AST, ast.expr] = {}
         # These are the calls on each variable that more siblings may still join.
         self._open: dict[str, list[ast.Call]] = {}
@@ -109,6 +141,8 @@ class _Rewriter(ast.NodeTransformer):
             return False
         self._scan_block(definition.body)
         self.generic_visit(definition)
+        definition.args.kwonlyargs += map(ast.arg, HELPERS)
+        definition.args.kw_defaults += [None] * len(HELPERS)
         return bool(self._replacements)
 
     def visit(self, node: ast.AST) -> ast.AST:
@@ -175,14 +209,17 @@ class _Rewriter(ast.NodeTransformer):
         return bool(parts) and (parts[0] if isinstance(node, ast.Subscript) else all(parts))
 
     def _scan_call(self, call: ast.Call) -> bool:
-        """A call cannot reach an input if it only reads, or if it is given only fresh tensors."""
+        """A call cannot write an input if it only reads, or if it is given only fresh tensors."""
         is_fresh_method = self._scan(call.func)
         arguments = *call.args, *(keyword.value for keyword in call.keywords)
         are_fresh = [self._scan(a) for a in arguments if not isinstance(a, ast.Constant)]
-        if isinstance(call.func, ast.Attribute) and call.func.attr in READ_ONLY_METHODS:
-            return is_fresh_method
-        is_closed = is_fresh_method or (are_fresh and self._child(call.func))
-        if is_closed and all(are_fresh):
+        match call.func:
+            case ast.Attribute(_, method) if is_fresh_method and method in READ_ONLY_METHODS:
+                return True
+            case ast.Attribute(ast.Name(x), "size") if x in self._open:
+                return False
+        is_childs = are_fresh and self._child(call.func) in self._children.modules
+        if (is_fresh_method or is_childs) and all(are_fresh):
             return True
         self._close_all()
         return False
@@ -191,15 +228,23 @@ class _Rewriter(ast.NodeTransformer):
         """Replace the product if it is a gate's."""
         for first, up in (factors, factors[::-1]):
             match first:
-                case ast.Call(activation, [ast.Call() as gate], []) if _is_name(activation):
+                case ast.Call(activation, [ast.Call() as gate], []) if self._is_function(
+                    activation
+                ):
                     if (x := self._input_of(gate)) and x == self._input_of(up):
                         assert isinstance(up, ast.Call)
                         arguments = activation, gate.func, up.func, gate.args[0]
-                        self._replacements[product] = _call(
-                            ast.Name(self._module), GATED, *arguments
-                        )
+                        self._replacements[product] = _call(_load(GATED), *arguments)
                         return True
         return False
+
+    def _is_function(self, node: ast.expr) -> bool:
+        """Whether this names a child, or a global such as `F.silu`, and so no tensor's method."""
+        if name := self._child(node):
+            return name in self._children.modules
+        while isinstance(node, ast.Attribute):
+            node = node.value
+        return isinstance(node, ast.Name) and node.id not in self._variables
 
     def _child(self, node: ast.expr) -> str | None:
         """The name of the attribute, if this is one of the module's."""
@@ -211,7 +256,7 @@ class _Rewriter(ast.NodeTransformer):
     def _input_of(self, node: ast.expr) -> str | None:
         """The variable, if this is a call of one of the layers on nothing else."""
         match node:
-            case ast.Call(layer, [ast.Name(x)], []) if self._child(layer) in self._layers:
+            case ast.Call(layer, [ast.Name(x)], []) if self._child(layer) in self._children.layers:
                 return x
         return None
 
@@ -221,11 +266,11 @@ class _Rewriter(ast.NodeTransformer):
         first, *rest = calls
         name = f"_siblings_{len(self._replacements)}"
         layers = ast.List([call.func for call in calls], ast.Load())
-        results = _call(ast.Name(self._module), PROJECT, layers, first.args[0])
-        kept = ast.NamedExpr(ast.Name(name, ast.Store()), results)
-        self._replacements[first] = _call(kept, "pop", ast.Constant(0))
-        for call in rest:
-            self._replacements[call] = _call(ast.Name(name), "pop", ast.Constant(0))
+        results = _call(_load(SHARED), layers, first.args[0])
+        tests = ast.NamedExpr(ast.Name(name, ast.Store()), results), *(_load(name) for _ in rest)
+        for call, test in zip(calls, tests, strict=True):
+            popped = _call(ast.Attribute(_load(name), "pop", ast.Load()), ast.Constant(0))
+            self._replacements[call] = ast.IfExp(test, popped, call)
 
     def _close_all(self) -> None:
         for x in list(self._open):
@@ -233,11 +278,9 @@ class _Rewriter(ast.NodeTransformer):
         self._fresh.clear()
 
 
-def _is_name(node: ast.expr) -> bool:
-    return isinstance(node, ast.Name) or (isinstance(node, ast.Attribute) and _is_name(node.value))
+def _load(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
 
 
-def _call(owner: ast.expr, method: str, *arguments: ast.expr) -> ast.Call:
-    if isinstance(owner, ast.Name):
-        owner.ctx = ast.Load()
-    return ast.Call(ast.Attribute(owner, method, ast.Load()), list(arguments), [])
+def _call(function: ast.expr, *arguments: ast.expr) -> ast.Call:
+    return ast.Call(function, list(arguments), [])

@@ -19,10 +19,8 @@ _library = torch.library.Library("onedpy", "FRAGMENT")  # type: ignore[no-untype
 def _logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`. So narrow a matrix is faster on our Hopper kernel, which splits K."""
     inputs = [x, weight] if bias is None else [x, weight, bias]
-    is_uniform = all(t.dtype == x.dtype and t.device == x.device for t in inputs)
-    fits = is_uniform and x.shape[1] == weight.shape[1]
-    planner = fits and _logits_planner(x.device, weight.shape, x.dtype, bias is not None)
-    if not planner:
+    planner = _logits_planner(x.device, weight.shape, x.dtype, bias is not None)
+    if not planner or x.shape[1] != weight.shape[1]:
         return torch.nn.functional.linear(x, weight, bias)
     call = partial(planner.call, [len(x)], [((len(x), len(weight)), x.dtype)], x.device)
     return chain.run(("logits", x.shape, bias is None), inputs, call)[0]

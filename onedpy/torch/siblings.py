@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.nn.modules import module as hooks
 
 from onedpy.torch import launcher, modes, ops
 
@@ -22,11 +23,10 @@ SILU_CLASSES = (
 )
 
 
-def project(layers: Sequence[Any], x: Any, *routing: Tensor) -> list[Tensor]:
-    """`[layer(x, *routing) for layer in layers]`."""
-    if can_share(layers, x):
-        return [*run(layers, x, routing)]  # Dynamo cannot pop from an operator's own list.
-    return [layer(x, *routing) for layer in layers]
+def shared(layers: Sequence[Any], x: Any, *routing: Tensor) -> list[Tensor] | None:
+    """`[layer(x, *routing) for layer in layers]`, or None if they must be called one by one."""
+    # Dynamo cannot pop from an operator's own list.
+    return [*run(layers, x, routing)] if can_share(layers, x) else None
 
 
 def gated(activation: Callable[[Any], Any], gate: Any, up: Any, x: Any, *routing: Tensor) -> Any:
@@ -48,38 +48,47 @@ def run(
     is_gated: bool = False,
 ) -> list[Tensor]:
     """The layers' matmuls, as `launcher.linears` describes."""
-    packed, biases, keys, has_bias = [], [], [], []
-    for layer in layers:
+    packed, biases, keys, biased = [], [], [], 0
+    for i, layer in enumerate(layers):
         buffers = layer._buffers
         bias = buffers["bias"] if "bias" in buffers else layer.bias  # noqa: SIM401
         packed.append(buffers["packed"])
         keys.append(layer._key)
-        has_bias.append(bias is not None)
         if bias is not None:
             biases.append(bias)
-    operator: Any = ops.linears
-    if is_dynamo_compiling() or modes.is_any_active():
-        if torch._C._is_any_autocast_enabled() or forward_ad._current_level >= 0:
-            x, biases = modes.operand(x), [modes.operand(bias) for bias in biases]
-    elif modes.are_plain(x, up, *packed, *biases, *routing):
-        operator = launcher.linears
+            biased += 2**i
     joined = launcher.SEPARATOR.join(keys)
-    return operator(x, up, packed, biases, list(routing), joined, has_bias, is_gated)  # type: ignore[no-any-return]
+    if not (is_dynamo_compiling() or modes.is_any_active()):
+        arguments = x, up, packed, biases, routing, joined, biased, is_gated
+        if type(x) is Tensor and (results := launcher.repeat_linears(*arguments)):
+            return results
+        if modes.are_plain(x, up, *packed, *biases, *routing):
+            return launcher.linears(*arguments)
+    elif torch._C._is_any_autocast_enabled() or forward_ad._current_level >= 0:
+        x, biases = modes.operand(x), [modes.operand(bias) for bias in biases]
+    return ops.linears(x, up, packed, biases, list(routing), joined, biased, is_gated)  # type: ignore[no-any-return]
 
 
 def is_bare(layer: Any) -> bool:
     """Whether to call this module would run one quantised matmul, and nothing else."""
-    return getattr(type(layer), "_is_bare", False) and _runs_only_forward(layer)
+    return _is_matmul(layer) and not _has_global_hooks()
 
 
 def can_share(layers: Sequence[Any], x: Any) -> bool:
     """Whether `run` may stand in for calls of these layers."""
-    if not isinstance(x, Tensor) or x.is_nested:
+    if not isinstance(x, Tensor) or x.is_nested or _has_global_hooks():
         return False
     for layer in layers:
-        if not is_bare(layer) or layer._buffers["input_order"] is not None:
+        if not _is_matmul(layer) or layer._buffers["input_order"] is not None:
             return False
-    return True
+    # vmap can loop over an operator only if that takes no list of tensors.
+    return not torch._C._are_functorch_transforms_active()
+
+
+def _is_matmul(layer: Any) -> bool:
+    kind = type(layer)
+    is_ours = hasattr(kind, "_bare_forward") and kind.forward is kind._bare_forward
+    return is_ours and _runs_only_forward(layer)
 
 
 def _is_silu(activation: Any) -> bool:
@@ -90,11 +99,8 @@ def _is_silu(activation: Any) -> bool:
 
 
 def _runs_only_forward(module: nn.Module) -> bool:
-    shared = nn.modules.module
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or shared._global_forward_hooks
-        or shared._global_forward_pre_hooks
-        or "forward" in module.__dict__
-    )
+    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
+
+
+def _has_global_hooks() -> bool:
+    return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)

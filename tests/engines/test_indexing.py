@@ -97,6 +97,12 @@ def test_top_k_with_ties_nan_and_infinity(engine, rng, dtype, rows, n, k):
     np.testing.assert_array_equal(got["dst"].astype(float), np.take_along_axis(values, expected, 1))
 
 
+def test_a_runtime_row_may_have_to_be_long(engine, rng):
+    values, top = rng.permutation(400)[None], MD((1, 300), "s32")
+    pd = od.top_k_pd(engine, MD((1, od.RUNTIME), "s32"), top, top)
+    assert run(pd, src=values)["dst"].tolist() == [list(range(399, 99, -1))]
+
+
 @pytest.mark.parametrize("softmax", ["all", "top"])
 @pytest.mark.parametrize("n", [60, 2500])
 def test_top_k_gives_probabilities(engine, rng, softmax, n):

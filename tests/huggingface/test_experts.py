@@ -98,6 +98,14 @@ def test_one_compiled_graph_takes_any_routing(device, name):
         assert_near(compiled(*arguments), experts(*arguments))
 
 
+def test_an_exported_program_takes_any_number_of_tokens(device):
+    (experts,) = quantized(nn.Sequential(experts_of("qwen3_moe", device)))
+    shapes = [{0: torch.export.Dim("tokens")}] * 3
+    program = torch.export.export(experts, routing(device, 5), dynamic_shapes=shapes).module()
+    arguments = routing(device, 9)
+    assert program(*arguments).equal(experts(*arguments))
+
+
 @pytest.mark.slow
 @torch.no_grad()
 def test_inductor_compiles_a_whole_block(device):

@@ -5,9 +5,11 @@ import pickle
 
 import pytest
 import torch
+from torch import nn
+from torch.nn.utils import prune
 
 from onedpy.torch import dequantize_, routing
-from tests.huggingface.models import WIDTH, make
+from tests.huggingface.models import WIDTH, experts_of, make
 from tests.pytorch.support import assert_near, quantized
 
 pytestmark = pytest.mark.engines("cpu", "cuda")
@@ -81,3 +83,41 @@ def test_other_settings_and_gradients_are_left_to_the_router(device, fused):
         with torch.no_grad():
             assert_same_routing(*(module(x) for module in changed))
     assert not fused
+
+
+class Router(nn.Module):
+    top_k, temperature, keeps_logits = 2, 1.0, False
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.randn(4, WIDTH)), nn.Parameter(torch.randn(4))
+
+    def forward(self, x):
+        logits = nn.functional.linear(x.to(self.weight.dtype), self.weight, self.bias)
+        if self.keeps_logits:
+            self.last = logits
+        values, indices = logits.topk(self.top_k)
+        return logits, (values / self.temperature).softmax(-1), indices
+
+
+@pytest.mark.parametrize(
+    ("change", "dtype", "calls"),
+    [
+        (lambda router: prune.identity(router, "bias"), torch.float32, ["top"]),
+        (lambda router: setattr(router, "temperature", 3.0), torch.float32, []),
+        (lambda router: None, torch.bfloat16, []),
+    ],
+)
+@torch.no_grad()
+def test_a_router_of_ones_own(device, fused, change, dtype, calls):
+    block = quantized(nn.ModuleList([Router().to(device), experts_of("mixtral", device)]).eval())
+    x = torch.randn(9, WIDTH, device=device, dtype=dtype)
+    change(block[0])
+    assert_same_routing(block[0](x), Router.forward(block[0], x))
+    assert fused == calls
+
+
+def test_a_router_with_side_effects_is_left_alone():
+    block = nn.ModuleList([Router(), experts_of("mixtral")]).eval()
+    block[0].keeps_logits = True
+    assert type(quantized(block)[0]) is Router

@@ -1,13 +1,16 @@
 """quantize_, load_ and dequantize_ on models of transformers and peft."""
 
+import copy
+
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import onedpy as od
-from onedpy.torch import QuantizedLinear, dequantize_, load_
+from onedpy.torch import QuantizedLinear, dequantize_, load_, siblings
 from onedpy.transformers import from_pretrained
-from tests.huggingface.models import WIDTH, auto_class, logits, make, saved, tensors_in
+from tests.huggingface.models import MODELS, WIDTH, auto_class, logits, make, saved, tensors_in
 from tests.pytorch.support import assert_near, quantized
 from tests.support.harness import run_python
 
@@ -101,3 +104,21 @@ def test_lora_runs_and_merges_only_in_float(device, name, target, use_dora):
             model.merge_adapter(safe_merge=safe_merge)
     assert logits(model).equal(got)
     assert_near(logits(dequantize_(model).merge_and_unload()), got, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "calls"),
+    [("llama", [3, 2]), ("qwen2", [3, 2]), ("gemma2", [3, 2]), ("bert", [3]), ("vit", [3])],
+)
+def test_common_models_join_their_layers(device, monkeypatch, name, calls):
+    model, joined, run = quantized(make(name, device)), [], siblings.run
+    monkeypatch.setattr(siblings, "run", lambda *a, **k: joined.append(len(a[0])) or run(*a, **k))
+    logits(model)
+    assert joined == calls * 2
+
+
+def test_renaming_rules_leave_quantised_experts_alone(device):
+    config = transformers.AutoConfig.for_model("phimoe", **MODELS["mixtral"][1])
+    floats = transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
+    model = quantized(copy.deepcopy(floats))
+    assert logits(load_(floats, model.state_dict())).equal(logits(model))

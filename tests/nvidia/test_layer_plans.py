@@ -7,7 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
+
+import torch
 
 from onedpy.backends.nvidia import driver, nvrtc
 from onedpy.runtime.launch import NativeFunction

@@ -1,18 +1,28 @@
 """Layers that read the same input run together, wherever that is the same computation."""
 
 import copy
+import functools
 import logging
 import pickle
+import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from onedpy.torch import SCHEMES, dequantize_, launcher, load_
+from onedpy.torch import SCHEMES, QuantizedLinear, dequantize_, load_, siblings
 from tests.pytorch.support import MLP, K, N, assert_near, float_type, quantized, tokens
 
 pytestmark = pytest.mark.engines("cpu", "cuda")
+
+
+def doubled(forward):
+    @functools.wraps(forward)
+    def wrapper(*args):
+        return 2 * forward(*args)
+
+    return wrapper
 
 
 class Attention(nn.Module):
@@ -64,6 +74,60 @@ class PassesItOn(Attention):
         return k + self.v(x) + other[..., :N]
 
 
+class CallsAChildLikeAMethod(Attention):
+    def __init__(self):
+        super().__init__()
+        self.squeeze = nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        k, other = self.k(x), self.squeeze(x)
+        return k + self.v(x) + other[..., :N]
+
+
+class WritesThroughItself(Attention):
+    def step(self, k):
+        return self.state.add_(k.sum())[..., :N]
+
+    def forward(self, x):
+        self.state = x
+        return self.step(self.k(x)) + self.v(x)
+
+
+class HasOneLayerTwice(Attention):
+    def __init__(self):
+        super().__init__()
+        self.v = self.k
+
+    def forward(self, x):
+        return self.k(x) + self.v(x)
+
+
+class WritesAResult(Attention):
+    def forward(self, x):
+        return self.q(x).relu_()[..., :N] + self.v(x)
+
+
+class GatesWithItsInput(Attention):
+    def __init__(self):
+        super().__init__()
+        self.k = nn.Linear(K, K)
+
+    def forward(self, x):
+        return x.add_(self.q(x)) * self.k(x)
+
+
+class NamesItsClass(Attention):
+    def train(self, mode=True):
+        return super(self.__class__, self).train(mode)
+
+
+class Decorated(Attention):
+    @torch.no_grad()
+    @doubled
+    def forward(self, x):
+        return self.k(x) - self.v(x)
+
+
 class Branches(Attention):
     def forward(self, x):
         k = self.k(x)
@@ -84,13 +148,13 @@ class Functional(MLP):
 @pytest.fixture
 def joined(monkeypatch):
     """The number of layers in each joint call, and whether it was gated."""
-    calls, linears = [], launcher.linears
+    calls, run = [], siblings.run
 
-    def record(x, up, packed, *rest):
-        calls.append((len(packed), rest[-1]))
-        return linears(x, up, packed, *rest)
+    def record(layers, *args, is_gated=False):
+        calls.append((len(layers), is_gated))
+        return run(layers, *args, is_gated=is_gated)
 
-    monkeypatch.setattr(launcher, "linears", record)
+    monkeypatch.setattr(siblings, "run", record)
     return calls
 
 
@@ -117,7 +181,20 @@ def test_every_scheme_at_every_height(device, joined, scheme, kind, call):
 
 
 @pytest.mark.parametrize(
-    "kind", [Rebinds, Writes, WritesAnAlias, WritesAnAliasOfAResult, PassesItOn, Branches]
+    "kind",
+    [
+        Rebinds,
+        Writes,
+        WritesAnAlias,
+        WritesAnAliasOfAResult,
+        PassesItOn,
+        CallsAChildLikeAMethod,
+        WritesThroughItself,
+        HasOneLayerTwice,
+        GatesWithItsInput,
+        NamesItsClass,
+        Branches,
+    ],
 )
 def test_layers_stay_apart_unless_their_input_is_provably_the_same(device, joined, kind):
     model, x = model_of(kind(), device), tokens(device, 3, K)
@@ -130,6 +207,8 @@ def test_layers_stay_apart_unless_their_input_is_provably_the_same(device, joine
     ("module", "calls"),
     [
         (Inherits, [(2, False)]),
+        (Decorated, [(2, False)]),
+        (lambda: MLP(F.silu), [(2, True)]),
         (Functional, [(2, True)]),
         (lambda: MLP(nn.GELU()), [(2, False)]),
         (lambda: Attention(has_k_bias=False), [(3, False)]),
@@ -187,6 +266,33 @@ def test_later_hooks_and_replacements_are_honoured(device, member):
     assert model(x).equal(before)
 
 
+def test_a_patch_of_the_layers_class_is_honoured(device, monkeypatch):
+    model = model_of(Attention(), device)
+    monkeypatch.setattr(QuantizedLinear, "forward", lambda self, x: x.new_zeros(self.out_features))
+    assert not model(tokens(device, K)).any()
+
+
+def test_a_replacement_may_return_its_input(device):
+    model, x = model_of(WritesAResult(), device), tokens(device, 3, K)
+    model[0].q = nn.Identity()
+    assert model(x.clone()).equal(apart(model, x.clone()))
+
+
+def test_a_bound_forward_outlives_the_overlay(device):
+    model, x = model_of(MLP(), device), tokens(device, 3, K)
+    forward = model[0].forward
+    assert dequantize_(model)(x).equal(forward(x))
+
+
+def test_each_class_has_its_own_limit_of_graphs(device):
+    torch.compiler.reset()
+    for kind in (Attention, MLP, Functional):
+        (module,) = model_of(kind(), device, "w8a16")
+        module.compile(fullgraph=True, dynamic=False, backend="eager")
+        for rows in range(1, 5):
+            assert module(tokens(device, rows, K)).isfinite().all()
+
+
 def test_a_later_patch_of_the_class_is_honoured(device, monkeypatch):
     model = model_of(MLP(), device)
     monkeypatch.setattr(MLP, "forward", lambda self, x: "patched")
@@ -213,6 +319,9 @@ def test_tracers_autocast_and_autograd(device, kind):
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert compiled(x).equal(model(x))
     assert torch.export.export(model, (x,)).module()(x).equal(model(x))
+    with warnings.catch_warnings(action="ignore"):
+        assert torch.jit.trace(model, x)(x).equal(model(x))
+        assert_near(torch.vmap(model)(x[None])[0], model(x))
     with torch.autocast(device.type, torch.float16):
         assert_near(model(x), apart(model, x), 2e-3)
         assert model(x).dtype == torch.float16

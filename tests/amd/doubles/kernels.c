@@ -18,6 +18,7 @@
 #include "thread.h"
 
 enum { MAX_THREADS = 1024, STACK_BYTES = 128 << 10 };
+enum { HISTORY = 16 };  // A partner may be a whole reduction's shuffles behind.
 enum { IN_REGISTERS = 6, FEW = 32, MANY = 512 };
 enum { PARAM_BUFFER_POINTER = 1, PARAM_BUFFER_SIZE, PARAM_END };
 
@@ -31,7 +32,7 @@ typedef struct {
   jmp_buf place;
   bool exists, is_done;
   unsigned barriers, shuffles;
-  double offered[2];  // a partner is at most one shuffle behind
+  double offered[HISTORY];
 } Fiber;
 
 static Fiber fibers[MAX_THREADS];
@@ -49,12 +50,12 @@ static void barrier(void) { fibers[now.thread.x].barriers++, yield(); }
 static double shuffle_xor(double value, int lanes, int width) {
   Fiber *self = &fibers[now.thread.x], *partner = &fibers[now.thread.x ^ lanes];
   if (lanes >= width || width > (int)launch.wavefront) abort();
-  self->offered[self->shuffles++ % 2] = value;
+  self->offered[self->shuffles++ % HISTORY] = value;
   while (partner->shuffles < self->shuffles) {
     if (partner->is_done || partner->barriers != self->barriers) abort();  // undefined on a card
     yield();
   }
-  return partner->offered[(self->shuffles - 1) % 2];
+  return partner->offered[(self->shuffles - 1) % HISTORY];
 }
 
 // Every parameter is 64 bits wide. On x86-64 those after the sixth lie on the stack in order, just

@@ -15,7 +15,11 @@ const DoubleThread* double_thread;  // the loader sets it
 
 template <class T>
 static T __shfl_xor(T value, int lanes, int width) {
-  return (T)double_thread->shuffle_xor(value, lanes, width);
+  double bits = 0;  // A conversion would round an integer of 64 bits.
+  __builtin_memcpy(&bits, &value, sizeof value);
+  bits = double_thread->shuffle_xor(bits, lanes, width);
+  __builtin_memcpy(&value, &bits, sizeof value);
+  return value;
 }
 
 struct alignas(8) uint2 {
