@@ -55,8 +55,8 @@ def prefill(peer):
         calls = [partial(forward, prompt, logits_to_keep=1, **options) for forward in forwards]
         return Result(f"w8a8, prefill of {PREFILL} tokens, {how}", "bf16", *median_us(calls))
 
-    yield result("eager", models)
     yield result("the model compiled", [torch.compile(model) for model in models])
+    yield result("eager", models)
     # Compiled as a whole, transformers gives attention an explicit mask, which is far slower.
     for model in models:
         for layer in model.model.layers:
