@@ -6,9 +6,12 @@ adds that `forward`, and it gets its own class back once it has no quantised lay
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
+import itertools
 from abc import ABCMeta
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from torch import fx, nn
@@ -68,12 +71,18 @@ def _notices_subclass(kind: type) -> bool:
     """Whether a class has hooks, or methods such as `super(self.__class__, self).train()`."""
     bases = (base for base in kind.__mro__ if base not in nn.Module.__mro__)
     members = [member for base in bases for member in vars(base).items()]
-    names = ({*f.__code__.co_names} for _, f in members if inspect.isfunction(f))
     return (
         type(kind) not in (type, ABCMeta)
         or any(name in CLASS_HOOKS for name, _ in members)
-        or any("super" in used and used & {"__class__", "type"} for used in names)
+        or any(_passes_own_class_to_super(f) for _, f in members if inspect.isfunction(f))
     )
+
+
+@functools.cache
+def _passes_own_class_to_super(function: Callable[..., object]) -> bool:
+    loads = (i for i in dis.get_instructions(function) if i.opname in ("LOAD_GLOBAL", "LOAD_ATTR"))
+    pairs = itertools.pairwise(instruction.argval for instruction in loads)
+    return not {("super", "__class__"), ("super", "type")}.isdisjoint(pairs)
 
 
 @functools.cache

@@ -117,6 +117,11 @@ def test_common_models_join_their_layers(device, monkeypatch, name, calls):
     assert joined == calls * 2
 
 
+def test_cross_attention_joins_its_keys_and_values(device):
+    layer = quantized(make("bart", device)).model.decoder.layers[0]
+    assert "_plain_class" in vars(type(layer.encoder_attn))
+
+
 def test_renaming_rules_leave_quantised_experts_alone(device):
     config = transformers.AutoConfig.for_model("phimoe", **MODELS["mixtral"][1])
     floats = transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
