@@ -3,8 +3,8 @@
     python -m benchmarks.llama
 
 "linears" is one layer's five matmuls with their activations' quantisation, and nothing else.
-"layer" adds the norms, attention, the gate and the residuals. In a whole layer onedpy joins the
-gate and up projections, as it does by default. torchao is optional.
+"layer" adds the norms, attention, the gate and the residuals. No side fuses anything into its
+linears, unless it is marked as compiled. torchao is optional.
 """
 
 import argparse
@@ -37,7 +37,9 @@ class MLP(nn.Module):
         self.down_proj = linear(INTERMEDIATE, HIDDEN)
 
     def forward(self, x):
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        # Called in a loop, the two projections are not joined, so each scheme's own cost shows.
+        gate, up = (layer(x) for layer in (self.gate_proj, self.up_proj))
+        return self.down_proj(F.silu(gate) * up)
 
 
 class Layer(nn.Module):

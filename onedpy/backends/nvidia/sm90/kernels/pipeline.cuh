@@ -42,6 +42,10 @@ template <class T> FUNCTION T* epilogue_buffer(int warpgroup) {
   return reinterpret_cast<T*>(shared + EPILOGUE_BUFFER_OFFSET + warpgroup * EPILOGUE_BUFFER_BYTES);
 }
 
+// One lane of a consumer warp releases a stage to each producer. If gathered rows are read by
+// ldmatrix, every lane releases its own reads, since that is the only order that racecheck follows.
+constexpr int RELEASING_LANES = GATHERS && USES_MMA_SYNC ? WARP_SIZE : MULTICAST;
+
 // The barriers of the stages, and the producer's or one consumer's position among them.
 struct Pipeline {
   // Without the shuffle, the compiler derives this from a slow special register at every use.
@@ -55,7 +59,8 @@ struct Pipeline {
   METHOD void init() const {
     for (int stage = 0; stage < STAGES; ++stage) {
       barrier_init(full_barrier(stage), 1 + GATHERS * WARP_SIZE);
-      barrier_init(empty_barrier(stage), MULTICAST * WARPGROUPS * (WARPGROUP_SIZE / WARP_SIZE));
+      barrier_init(empty_barrier(stage),
+                   RELEASING_LANES * WARPGROUPS * (WARPGROUP_SIZE / WARP_SIZE));
     }
     fence_barrier_init();
   }
@@ -63,7 +68,7 @@ struct Pipeline {
   // Each consumer warp releases a stage to every producer that writes into it.
   METHOD void consumer_release(int stage) const {
     const int lane = threadIdx.x % WARP_SIZE;
-    if (MULTICAST == 1 && lane == 0) barrier_arrive(empty_barrier(stage));
+    if (MULTICAST == 1 && lane < RELEASING_LANES) barrier_arrive(empty_barrier(stage));
     if (MULTICAST > 1 && lane < MULTICAST)
       barrier_arrive_remote(empty_barrier(stage), split_k_rank() * MULTICAST + lane);
   }
