@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 from onedpy.execution.implementation import (
-    Addresses,
     Implementation,
     Rank,
+    Relocated,
     Step,
     dispatch,
     schedule,
@@ -22,7 +22,6 @@ from onedpy.primitives.indexing import Gather, RoutedMatmul
 from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.problem import Matmul
 from onedpy.runtime.device import Device
-from onedpy.runtime.launch import Launch
 
 
 class GatheringMatmul(ABC):
@@ -64,12 +63,12 @@ class Routed(Implementation[Device, RoutedMatmul]):
 
     def schedule(self, problem: RoutedMatmul, scratch: Scratchpad) -> Sequence[Step]:
         matmul, src_rows, steps = problem.matmul, problem.src_rows, []
-        in_scratch: dict[str, str] = {}
+        in_scratch: dict[str, tuple[str, int]] = {}
 
         def book(name: str) -> Operand:
             desc = next(operand.desc for operand in matmul.operands if operand.name == name)
             booked = Operand.book(scratch, name, desc)
-            in_scratch[name] = booked.name
+            in_scratch[name] = booked.name, 0
             return booked
 
         if self._delegates:
@@ -87,7 +86,7 @@ class Routed(Implementation[Device, RoutedMatmul]):
             combine = replace(combine, src=Quantized(book(combine.src.data.name)))
             last = dispatch(self.device, combine, scratch.nested("combine"))
         for step in schedule(self.matmul, matmul, scratch.nested("matmul")):
-            steps.append(_Redirected(step, in_scratch) if in_scratch else step)
+            steps.append(Relocated(step, in_scratch) if in_scratch else step)
         return steps + last
 
     def variants(self, problem: RoutedMatmul) -> Iterable[Self]:
@@ -95,18 +94,3 @@ class Routed(Implementation[Device, RoutedMatmul]):
             variant = copy.copy(self)
             variant.matmul, variant.variant = matmul, matmul.variant
             yield variant
-
-
-@dataclass(frozen=True)
-class _Redirected(Step):
-    """A step that finds some of its operands in scratch, under other names."""
-
-    step: Step
-    names: Mapping[str, str]
-
-    def prepare(self, *, wait: bool = True) -> None:
-        self.step.prepare(wait=wait)
-
-    def launches(self, addresses: Addresses) -> Sequence[Launch]:
-        moved = {name: addresses[key] for name, key in self.names.items()}
-        return self.step.launches({**addresses, **moved})

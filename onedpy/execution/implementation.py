@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache, partial
 from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar
@@ -72,6 +73,22 @@ class PythonStep(Step):
             return self.closure(dict(zip(addresses, values, strict=True)))
 
         return [PythonLaunch(lambda native, *at: closure(*at)(native), tuple(addresses.values()))]
+
+
+@dataclass(frozen=True)
+class Relocated(Step):
+    """A step that finds some of its operands elsewhere, as one call of a batch does."""
+
+    step: Step
+    places: Mapping[str, tuple[str, int]]
+    """For each such operand, the name of another address, and the bytes to add to that."""
+
+    def prepare(self, *, wait: bool = True) -> None:
+        self.step.prepare(wait=wait)
+
+    def launches(self, addresses: Addresses) -> Sequence[Launch]:
+        moved = {name: addresses[base] + shift for name, (base, shift) in self.places.items()}
+        return self.step.launches({**addresses, **moved})
 
 
 class Rank(IntEnum):

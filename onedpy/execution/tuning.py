@@ -105,13 +105,12 @@ def _race(engine: Engine, entries: Mapping[str, ResolvedOperation]) -> str:
 def _sample(
     engine: Engine, resolved: ResolvedOperation, name: str, rng: np.random.Generator
 ) -> Memory:
-    desc = resolved.nominal_descs[name]
+    descs = resolved.nominal_descs
+    desc = descs[name]
     if name == "offsets":
-        descs = resolved.nominal_descs
         rows, experts = descs.get("src_rows", descs["src"]).dims[0], desc.dims[0]
         return Memory(desc, engine).write(np.arange(1, experts + 1) * rows // experts)
     if name in ROW_LISTS:
-        descs = resolved.nominal_descs
         rows = descs.get(ROW_LISTS[name], descs["src"]).dims[0]
         return Memory(desc, engine).write(rng.integers(max(rows, 1), size=desc.dims))
     count, dtype = min(desc.span, POOL), desc.dtype

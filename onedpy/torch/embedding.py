@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import onedpy as od
 from onedpy.functional.guards import TensorCall
 from onedpy.runtime.launch import Address
-from onedpy.torch import chain, state, weight
+from onedpy.torch import chain, modes, state, weight
 from onedpy.torch.grafts import Graft
 from onedpy.torch.linear import QuantizedLinear
 from onedpy.torch.packed import LOOKUP, Packing, format_of
@@ -33,8 +33,7 @@ class QuantizedEmbedding(Graft, weight.Holder, nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         """Look up the rows, and dequantise only those."""
-        if not hasattr(input, "is_nested"):
-            raise od.InvalidArgument(f"the input must be a tensor, not a {type(input).__name__}")
+        modes.require_tensor(input)
         table = self.table
         rows: Tensor = _embedding(
             input, table.packed, table.input_order, table._key, table._weight_type()

@@ -90,8 +90,7 @@ class QuantizedLinear(PackedLayer, weight.Holder, nn.Linear):
                 if modes.are_plain(x, packed, bias, up):
                     return launcher.linear(x, packed, bias, up, self._key)
         x = only_input(x, named)
-        if not hasattr(x, "is_nested"):
-            raise od.InvalidArgument(f"the input must be a tensor, not a {type(x).__name__}")
+        modes.require_tensor(x)
         if x.is_nested:
             return self._forward_nested(x, up)
         bias = self.bias

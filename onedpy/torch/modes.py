@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from onedpy.errors import InvalidArgument
+
 
 def is_any_active() -> bool:
     """Whether autocast, a tracer, a transform or a mode must see each operator."""
@@ -30,6 +32,12 @@ def are_plain(*operands: object) -> bool:
         if operand.requires_grad and torch.is_grad_enabled():
             return False
     return True
+
+
+def require_tensor(x: object) -> None:
+    """torch.fx's proxies pass for tensors, as they have any attribute."""
+    if not hasattr(x, "is_nested"):
+        raise InvalidArgument(f"the input must be a tensor, not a {type(x).__name__}")
 
 
 def operands(

@@ -50,7 +50,7 @@ class Packing:
         self._plain = dict(self._plain_descs())
         self._descs = self._plain
         if device.type != "meta":
-            self.engine = PYTORCH.engine(torch.empty(0, device=device))
+            self.engine = engine_on(device)
             weights = od.MemoryDesc(format.qweight_desc.dims, recipe.weights, "any")
             self._descs = {"qweight": weights}
             pd = self.matmul_pd(torch.bfloat16)
@@ -232,6 +232,10 @@ class Packing:
 
 def _gate(up: od.MemoryDesc) -> list[Any]:
     return [od.Eltwise("swish"), od.Binary("mul", up)]
+
+
+def engine_on(device: torch.device) -> od.Engine:
+    return PYTORCH.engine(torch.empty(0, device=device))
 
 
 def format_of(key: str) -> Format:

@@ -58,8 +58,10 @@ def rewritten(function: object, children: Children) -> FunctionType | None:
         return None
     if _compile(tree, code) != code:  # The file has changed since it was imported.
         return None
-    definition = next(node for node in ast.walk(tree) if _defines(node, code))
-    if not _Rewriter(code, children).rewrite(definition):
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    place = code.co_name, code.co_firstlineno
+    definition = next((f for f in functions if (f.name, _first_line(f)) == place), None)
+    if not (definition and _Rewriter(code, children).rewrite(definition)):
         return None
     new = _compile(ast.fix_missing_locations(tree), code)
     assert new
@@ -117,12 +119,6 @@ def _first_line(node: ast.stmt) -> int:
     return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
 
 
-def _defines(node: ast.AST, code: CodeType) -> bool:
-    is_named = isinstance(node, ast.FunctionDef | ast.Lambda)
-    name = getattr(node, "name", "<lambda>")
-    return is_named and (name, _first_line(node)) == (code.co_name, code.co_firstlineno)  # type: ignore[arg-type]
-
-
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, code: CodeType, children: Children) -> None:
         self._module, self._children = code.co_varnames[0], children
@@ -133,11 +129,11 @@ class _Rewriter(ast.NodeTransformer):
         # These variables hold tensors that were made since, and so are no alias of an input.
         self._fresh: set[str] = set()
 
-    def rewrite(self, definition: ast.AST) -> bool:
+    def rewrite(self, definition: ast.FunctionDef) -> bool:
         """Rewrite a function in place, and say whether anything changed."""
         names = (node for node in ast.walk(definition) if isinstance(node, ast.Name))
         rebinds_self = any(n.id == self._module and type(n.ctx) is not ast.Load for n in names)
-        if rebinds_self or not isinstance(definition, ast.FunctionDef):
+        if rebinds_self:
             return False
         self._scan_block(definition.body)
         self.generic_visit(definition)

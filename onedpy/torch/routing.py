@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 import onedpy as od
-from onedpy.functional.frameworks import PYTORCH
 from onedpy.functional.guards import TensorCall
 from onedpy.torch import chain, ops
 from onedpy.torch.chain import MAX_PLANNERS, PrimitivePlanner, Result
+from onedpy.torch.packed import engine_on
 
 _library = torch.library.Library("onedpy", "FRAGMENT")  # type: ignore[no-untyped-call]
 
@@ -34,7 +34,7 @@ def _logits_planner(
     descs = _rows(k, dtype), od.MemoryDesc((k, n), dtype, "ba"), _rows(n, dtype)
     bias = od.MemoryDesc((1, n), dtype) if has_bias else None
     try:
-        pd = od.matmul_pd(_engine(device), *descs, bias_md=bias, impl="sm90")
+        pd = od.matmul_pd(engine_on(device), *descs, bias_md=bias, impl="sm90")
     except od.Unimplemented:
         return None
     pd.resolved.prepare(wait=False)
@@ -60,7 +60,7 @@ def _top_k_planner(
     device: torch.device, n: int, logits: torch.dtype, k: int, softmax: str, dtype: torch.dtype
 ) -> PrimitivePlanner:
     descs = _rows(n, logits), _rows(k, dtype), _rows(k, torch.int64)
-    pd = od.top_k_pd(_engine(device), *descs, softmax=softmax)
+    pd = od.top_k_pd(engine_on(device), *descs, softmax=softmax)
     return PrimitivePlanner(pd, ("src", "dst", "indices"), ("src",))
 
 
@@ -82,7 +82,7 @@ def _route_results(chosen: Tensor, experts: int, first: int) -> list[Result]:
 def _route_planner(
     device: torch.device, k: int, dtype: torch.dtype, experts: int, first: int
 ) -> PrimitivePlanner:
-    pd = od.route_pd(_engine(device), _rows(k, dtype), experts=experts, first=first)
+    pd = od.route_pd(engine_on(device), _rows(k, dtype), experts=experts, first=first)
     return PrimitivePlanner(pd, ("src", "dst", "src_rows", "offsets"), ("src",))
 
 
@@ -102,16 +102,12 @@ def _combine_planner(
     device: torch.device, n: int, k: int, src: torch.dtype, factors: torch.dtype, dst: torch.dtype
 ) -> PrimitivePlanner:
     descs = _rows(n, src), _rows(k, torch.int32), _rows(n, dst)
-    pd = od.gather_pd(_engine(device), *descs, factors_md=_rows(k, factors))
+    pd = od.gather_pd(engine_on(device), *descs, factors_md=_rows(k, factors))
     return PrimitivePlanner(pd, ("src", "indices", "factors", "dst"), ("src", "indices"))
 
 
 def _rows(columns: int, dtype: torch.dtype) -> od.MemoryDesc:
     return od.MemoryDesc((od.RUNTIME, columns), dtype)
-
-
-def _engine(device: torch.device) -> od.Engine:
-    return PYTORCH.engine(torch.empty(0, device=device))
 
 
 def _empty(like: Tensor, results: list[Result]) -> list[Tensor]:

@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 import pytest
 
 import onedpy as od
-from onedpy.backends.blas.batch import Shifted
 from onedpy.backends.blas.gemm import Gemm
 from onedpy.backends.blas.mode import Mode
 from onedpy.backends.blas.planner import BlasMatmul
 from onedpy.backends.cpu.device import CpuDevice
 from onedpy.backends.cpu.reference import ReferenceReorder
-from onedpy.execution.implementation import Step, require
+from onedpy.execution.implementation import Relocated, Step, require
 from onedpy.memory.dtypes import DataType as T
 from tests.support import Binary, Eltwise, Gaps, Matmul, Param, Sum
 
@@ -62,7 +61,7 @@ ENGINE.device = Device(0)
 def plan(case, shape=SHAPE):
     """The library's calls, and the names of what is booked in scratch."""
     schedule = case.pd(ENGINE, shape).resolved.nominal
-    calls = [step.step.gemm for step in schedule.steps if isinstance(step, Shifted)]
+    calls = [step.step.gemm for step in schedule.steps if isinstance(step, Relocated)]
     return calls, {name.removeprefix("scratchpad/") for name in schedule.scratch.bookings}
 
 

@@ -27,13 +27,7 @@ from tests.nvidia.hopper_cases import (
 )
 from tests.support import Binary, Eltwise, Gaps, GroupedMatmul, Matmul, Param, Sum, Trial, check
 
-pytestmark = pytest.mark.engines("cuda")
-
-
-@pytest.fixture(autouse=True)
-def _hopper_only(engine):
-    if engine.device.capability != (9, 0):
-        pytest.skip(f"{engine.name} is not a Hopper card")
+pytestmark = [pytest.mark.engines("cuda"), pytest.mark.usefixtures("hopper_only")]
 
 
 def mainloop_of(case):

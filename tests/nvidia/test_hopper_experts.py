@@ -12,13 +12,11 @@ from tests.nvidia.hopper_cases import EXPERTS, PLANNER, with_tiling
 from tests.support import GroupedMatmul, Param, Trial
 from tests.support.routing import check_execution, routed_pd
 
-pytestmark = [pytest.mark.engines("cuda"), pytest.mark.sanitize]
-
-
-@pytest.fixture(autouse=True)
-def _hopper_only(engine):
-    if engine.device.capability != (9, 0):
-        pytest.skip(f"{engine.name} is not a Hopper card")
+pytestmark = [
+    pytest.mark.engines("cuda"),
+    pytest.mark.usefixtures("hopper_only"),
+    pytest.mark.sanitize,
+]
 
 
 def tilings(types):

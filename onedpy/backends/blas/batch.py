@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from onedpy.backends.blas.gemm import COLUMN_MAJOR, A, B, D, Gemm, batch_strides
-from onedpy.execution.implementation import Addresses, Step, require
+from onedpy.execution.implementation import require
 from onedpy.primitives.operand import Operand
-from onedpy.runtime.launch import Launch
 
 MAX_CALLS = 64
 """With more calls, copying the inputs into one strided batch costs less than the launches."""
@@ -101,18 +100,3 @@ def _folded(gemm: Gemm, loop: Loop) -> Gemm | None:
     if (loop.strides[B], loop.strides[D]) != (gemm.n * b.ld, gemm.n * d.ld):
         return None
     return replace(gemm, b=replace(b, cols=n), d=replace(d, cols=n))
-
-
-@dataclass(frozen=True)
-class Shifted(Step):
-    """A step whose operands' addresses are offset by `shift` bytes, for one call of a batch."""
-
-    step: Step
-    shift: Mapping[str, int]
-
-    def prepare(self, *, wait: bool = True) -> None:
-        self.step.prepare(wait=wait)
-
-    def launches(self, addresses: Addresses) -> Sequence[Launch]:
-        moved = {name: addresses[name] + size for name, size in self.shift.items()}
-        return self.step.launches({**addresses, **moved})

@@ -12,7 +12,14 @@ from onedpy.backends.blas import batch, fusion
 from onedpy.backends.blas.gemm import A, B, D, Epilogue, Gemm, flipped
 from onedpy.backends.blas.mode import Mode, admissible, fits_s8
 from onedpy.backends.blas.staging import Shapes, Staging
-from onedpy.execution.implementation import Decline, Implementation, Step, max_workspace, require
+from onedpy.execution.implementation import (
+    Decline,
+    Implementation,
+    Relocated,
+    Step,
+    max_workspace,
+    require,
+)
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import round_up
@@ -245,7 +252,8 @@ class BlasMatmul(Implementation[Dev, Matmul]):
         gemm = replace(gemm, split_bytes=DataType.f32.nbytes(SPLITS * tiles))
         gemm, shifts = batch.arrange(gemm, operands)
         steps = self.call(gemm, staging.scratch.nested(name))
-        staging.steps += [batch.Shifted(step, shift) for shift in shifts for step in steps]
+        places = ({name: (name, size) for name, size in shift.items()} for shift in shifts)
+        staging.steps += [Relocated(step, place) for place in places for step in steps]
 
 
 def _choose_shapes(mode: Mode, declared: Matmul, problem: Matmul) -> Shapes:

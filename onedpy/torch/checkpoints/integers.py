@@ -27,7 +27,7 @@ def unpacked(words: Tensor, bits: int, count: int) -> Tensor:
 def packed(codes: Tensor, bits: int) -> Tensor:
     """The inverse of `unpacked`."""
     data = torch.nn.functional.pad(codes, (0, -codes.shape[1] % (WORD_BITS // bits)))
-    data = pairs(data) if bits == 4 else data
+    data = _pairs(data) if bits == 4 else data
     return data.flatten().contiguous().view(torch.int32).view(len(codes), -1)
 
 
@@ -70,7 +70,7 @@ def layer(
             if recipe.zero_points == "never":
                 raise od.InvalidArgument(f"{scheme} has no zero points: weights must be symmetric")
             tensors["zero_points"] = (zero_points ^ middle).view(torch.int8)
-    tensors["qweight"] = codes.view(torch.int8) if recipe.weights == "s8" else pairs(codes)
+    tensors["qweight"] = codes.view(torch.int8) if recipe.weights == "s8" else _pairs(codes)
 
     is_grouped = recipe.group_size or group_size < k or "zero_points" in tensors
     if not is_grouped or scales.dtype == torch.float64:
@@ -102,7 +102,7 @@ def _flip(stored: Stored) -> int:
     return 0 if stored.format.recipe.weights == "u4" else middle_code(stored.format.scheme)
 
 
-def pairs(codes: Tensor) -> Tensor:
+def _pairs(codes: Tensor) -> Tensor:
     """Each row's 4-bit codes, two in a byte."""
     even = torch.nn.functional.pad(codes, (0, codes.shape[1] % 2))
     return even[:, 0::2] | even[:, 1::2] << 4

@@ -25,6 +25,7 @@ from onedpy.primitives.problem import Problem
 from onedpy.symbolic import largest
 
 THREADS = 256
+WARP = 32
 ZERO = Expr("0")
 INDEX32_LIMIT = 2**31
 """Below this limit, indices and offsets are 32 bits wide, which makes division much cheaper."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 from onedpy.backends.gpu import printer
 from onedpy.backends.gpu.device import KernelDevice
 from onedpy.backends.gpu.portable.box import Box, IndexBit, compute, vector
-from onedpy.backends.gpu.portable.builder import THREADS, KernelBuilder, declare, variables
+from onedpy.backends.gpu.portable.builder import THREADS, WARP, KernelBuilder, declare, variables
 from onedpy.backends.gpu.portable.elementwise import LONG_EPILOGUE, dims_by_stride
 from onedpy.backends.gpu.portable.kernel import Kernel
 from onedpy.backends.gpu.printer import Expr
@@ -28,7 +28,6 @@ MAX_GROUP = 32768
 """The largest group that fits the registers of one block."""
 MAX_SERIAL = 256
 """The most elements for one thread of the amax kernel. A larger group takes two launches."""
-WARP = 32
 
 
 def fused_rows(device: KernelDevice, problem: Elementwise, scales: Operand) -> Kernel | None:

@@ -10,7 +10,7 @@ from typing import TypeVar
 from onedpy.backends.gpu import printer
 from onedpy.backends.gpu.device import KernelDevice
 from onedpy.backends.gpu.portable.box import VECTOR_BITS, Box, IndexBit
-from onedpy.backends.gpu.portable.builder import THREADS, ZERO, KernelBuilder
+from onedpy.backends.gpu.portable.builder import THREADS, WARP, ZERO, KernelBuilder
 from onedpy.backends.gpu.portable.kernel import Kernel
 from onedpy.backends.gpu.portable.matmul import dequantized
 from onedpy.backends.gpu.printer import Expr
@@ -25,7 +25,6 @@ P = TypeVar("P", bound=Problem)
 
 SHORT_ROW = 2048
 """A warp finds the largest elements of a row up to this length, and a block of a longer one."""
-WARP = 32
 MAX_CACHED = 16
 """The most keys of a row that one thread of top-k keeps in registers."""
 MAX_TERMS_IN_FLIGHT = 8

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Self
 
-from onedpy.backends.blas.batch import Shifted
 from onedpy.backends.blas.gemm import Gemm
 from onedpy.backends.blas.mode import Mode
 from onedpy.backends.blas.planner import BlasMatmul
@@ -17,7 +16,7 @@ from onedpy.backends.nvidia.cublaslt.library import MAX_ALGORITHMS, open_library
 from onedpy.backends.nvidia.cublaslt.modes import IMMA, NVFP4, column_major_modes
 from onedpy.backends.nvidia.cublaslt.signs import without_negative_scales
 from onedpy.backends.nvidia.device import CudaDevice
-from onedpy.execution.implementation import Decline, Step, require
+from onedpy.execution.implementation import Decline, Relocated, Step, require
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives.problem import Matmul
 
@@ -69,7 +68,7 @@ class CublasLtMatmul(BlasMatmul[CudaDevice]):
             other = copy.copy(self)
             other.algorithm_index, other.variant = index, f"algorithm {index}"
             steps = (
-                s.step for s in other.schedule(problem, Scratchpad()) if isinstance(s, Shifted)
+                s.step for s in other.schedule(problem, Scratchpad()) if isinstance(s, Relocated)
             )
             if index not in (
                 s.choice.algorithm_index for s in steps if isinstance(s, CublasLtGemm)
