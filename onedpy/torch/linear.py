@@ -158,9 +158,11 @@ class GatedMLP(nn.Module):
         """Apply the MLP to x, which may also come under the float module's name for it."""
         x = only_input(x, named)
         gate, up = self.gate_proj, self.up_proj
-        if siblings.is_bare(gate) and not siblings.is_bare(up):
+        if siblings.can_share((gate, up), x) and gate._shape == up._shape:
+            middle = siblings.run((gate, up), x, (), is_gated=True)[0]
+        elif isinstance(gate, QuantizedLinear) and not siblings.has_hooks(gate):
             middle = gate(x, up(x))
         else:
-            middle = siblings.gated(nn.functional.silu, gate, up, x)
+            middle = nn.functional.silu(gate(x)) * up(x)
         result: Tensor = self.down_proj(middle)
         return result

@@ -69,9 +69,9 @@ def run(
     return ops.linears(x, up, packed, biases, list(routing), joined, biased, is_gated)  # type: ignore[no-any-return]
 
 
-def is_bare(layer: Any) -> bool:
-    """Whether to call this module would run one quantised matmul, and nothing else."""
-    return _is_matmul(layer) and not _has_global_hooks()
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a hook, the module's own or a global one, would see a call of the module."""
+    return bool(module._forward_hooks or module._forward_pre_hooks) or _has_global_hooks()
 
 
 def can_share(layers: Sequence[Any], x: Any) -> bool:

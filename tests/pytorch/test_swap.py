@@ -1,6 +1,7 @@
 """quantize_ and dequantize_: which layers they replace, and what they refuse."""
 
 import copy
+import functools
 import sys
 
 import numpy as np
@@ -16,9 +17,11 @@ from tests.pytorch.support import (
     MLP,
     K,
     N,
+    act_order_layer,
     assert_near,
     assert_same_state,
     float_type,
+    layer_of,
     quantized,
     simulated,
     tokens,
@@ -55,6 +58,20 @@ def test_fusing_changes_neither_values_nor_names():
     assert_near(model(x), expected)
     unfused.load_state_dict(model.state_dict())
     assert_near(unfused(x), expected)
+
+
+@pytest.mark.parametrize("make_gate", [act_order_layer, lambda: wrapped(layer_of("w4a16", "cpu"))])
+def test_a_gate_that_shares_no_launch_still_applies_silu_itself(monkeypatch, make_gate):
+    gate, up, x = make_gate(), layer_of("w4a16", "cpu"), torch.randn(9, K)
+    expected = nn.functional.silu(gate(x)) * up(x)
+    monkeypatch.delattr(nn.functional, "silu")
+    assert_near(GatedMLP(gate, up, nn.Identity())(x), expected)
+
+
+def wrapped(layer):
+    """The layer with a `forward` of its own, as accelerate leaves it."""
+    layer.forward = functools.partial(type(layer).forward, layer)
+    return layer
 
 
 def test_a_float_gate_is_not_fused():
