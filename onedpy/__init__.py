@@ -20,15 +20,21 @@ from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import RUNTIME
 from onedpy.memory.memory import Memory
+from onedpy.primitives.attention import attention_pd
 from onedpy.primitives.attr import Attr, Scales, ZeroPoints
 from onedpy.primitives.binary import binary_pd
 from onedpy.primitives.eltwise import eltwise_pd
 from onedpy.primitives.gather import gather_pd
 from onedpy.primitives.grouped_matmul import grouped_matmul_pd
+from onedpy.primitives.layer_norm import layer_norm_pd
 from onedpy.primitives.matmul import matmul_pd
 from onedpy.primitives.post_ops import Binary, Eltwise, PRelu, Select, Sum
+from onedpy.primitives.reduction import reduction_pd
 from onedpy.primitives.reorder import reorder_pd
+from onedpy.primitives.rotary import rotary_pd
 from onedpy.primitives.route import route_pd
+from onedpy.primitives.scatter import scatter_pd
+from onedpy.primitives.softmax import softmax_pd
 from onedpy.primitives.top_k import top_k_pd
 from onedpy.runtime.engine import Engine, engines
 from onedpy.runtime.threads import get_num_threads, set_num_threads
@@ -59,6 +65,7 @@ __all__ = [
     "Sum",
     "Unimplemented",
     "ZeroPoints",
+    "attention_pd",
     "binary_pd",
     "dequantize",
     "eltwise_pd",
@@ -66,12 +73,17 @@ __all__ = [
     "gather_pd",
     "get_num_threads",
     "grouped_matmul_pd",
+    "layer_norm_pd",
     "matmul",
     "matmul_pd",
     "quantize",
+    "reduction_pd",
     "reorder",
     "reorder_pd",
+    "rotary_pd",
     "route_pd",
+    "scatter_pd",
     "set_num_threads",
+    "softmax_pd",
     "top_k_pd",
 ]

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from onedpy.errors import InvalidArgument
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import MAX_RANK, RUNTIME, ceil_div, whole_numbers
-from onedpy.primitives.checks import checked_mask, integer, one_of
+from onedpy.primitives.checks import checked_mask, flag, integer, one_of
 from onedpy.primitives.post_ops import PostOp
 
 MAX_POST_OPS = 32
@@ -53,7 +53,7 @@ class Parameter:
         if not isinstance(layout, str | None):
             raise InvalidArgument(f"layout must be a tag such as 'ba', not {layout!r}")
         vars(self).update(mask=mask, groups=groups, dtype=DataType.of(dtype), layout=layout)
-        vars(self).update(dynamic=_flag("dynamic", dynamic))
+        vars(self).update(dynamic=flag("dynamic", dynamic))
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -181,7 +181,7 @@ class Attr:
     x / dst_scale + dst_zero_point. An implementation honours every attribute, or declines.
 
     Args:
-        scales: Scales by tensor: "src", "weights", "src_1" or "dst".
+        scales: Scales by tensor: "src", "weights", "src_1", "query", "key", "value" or "dst".
         zero_points: ZeroPoints by tensor, likewise.
         post_ops: Up to 32 of Sum, Eltwise, Binary, Select and PRelu. They apply in order, in f32,
             or in f64 if a tensor is f64.
@@ -234,8 +234,8 @@ class Attr:
             accumulation=one_of(
                 "accumulation", accumulation, ("strict", "relaxed", "any", "f32", "f16", "s32")
             ),
-            deterministic=_flag("deterministic", deterministic),
-            batch_invariant=_flag("batch_invariant", batch_invariant),
+            deterministic=flag("deterministic", deterministic),
+            batch_invariant=flag("batch_invariant", batch_invariant),
             scratchpad=one_of("scratchpad", scratchpad, ("library", "user")),
         )
         parameters: list[tuple[str, Parameter]] = [*self.scales.items(), *self.zero_points.items()]
@@ -295,12 +295,6 @@ def _check_asymmetric(scales: Scales | None, zero_points: ZeroPoints) -> None:
         )
     if scales.dtype is DataType.e8m0:
         raise InvalidArgument("dynamic zero points need scales that have a mantissa, not e8m0")
-
-
-def _flag(what: str, value: Any) -> bool:
-    if value not in (False, True):
-        raise InvalidArgument(f"{what} must be True or False, not {value!r}")
-    return bool(value)
 
 
 def _chain(post_ops: Iterable[PostOp]) -> tuple[PostOp, ...]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import numbers
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from onedpy.errors import InvalidArgument
 from onedpy.memory.desc import MemoryDesc
@@ -22,6 +23,19 @@ def integer(what: str, value: object, low: int, high: int) -> int:
     return int(value)
 
 
+def real(what: str, value: object, least: float = -math.inf) -> float:
+    if not isinstance(value, numbers.Real) or not math.isfinite(value) or float(value) < least:
+        bound = f" of at least {least:g}" * math.isfinite(least)
+        raise InvalidArgument(f"{what} must be a finite number{bound}, not {value!r}")
+    return float(value)
+
+
+def flag(what: str, value: object) -> bool:
+    if value not in (False, True):
+        raise InvalidArgument(f"{what} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def checked_mask(mask: object) -> int:
     return integer("mask", mask, 0, 2**MAX_RANK - 1)
 
@@ -30,6 +44,21 @@ def checked_desc(what: str, desc: object) -> MemoryDesc:
     if not isinstance(desc, MemoryDesc):
         raise InvalidArgument(f"{what} must be a MemoryDesc, not {desc!r}")
     return desc
+
+
+def equal_dims(dims: Mapping[str, tuple[int, ...]], first: str, *others: str) -> None:
+    """Raise unless those of the other tensors that exist have the first one's dims."""
+    for name in others:
+        if dims.get(name, dims[first]) != dims[first]:
+            raise InvalidArgument(
+                f"{first} {dims[first]} and {name} {dims[name]} must have equal dims"
+            )
+
+
+def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    """Whether NumPy would broadcast a shape to another, and leave that one as it is."""
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(extent in (full, 1) for extent, full in pairs)
 
 
 def broadcast_exactly(first: Sequence[int], second: Sequence[int], result: Sequence[int]) -> bool:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from onedpy.errors import InvalidArgument
 from onedpy.execution.descriptor import PrimitiveDesc, describe
 from onedpy.memory.desc import MemoryDesc
 from onedpy.primitives.attr import Attr
+from onedpy.primitives.checks import equal_dims
 from onedpy.primitives.epilogue import eltwise_stage
 from onedpy.primitives.operation import Argument, Descs, Dims, Operation, Role
 from onedpy.primitives.post_ops import Eltwise
@@ -22,16 +22,10 @@ class EltwiseOperation(Operation):
     options: Eltwise
 
     def check(self, dims: Dims) -> None:
-        if dims["src"] != dims["dst"]:
-            raise InvalidArgument(f"src {dims['src']} and dst {dims['dst']} must have equal dims")
+        equal_dims(dims, "src", "dst")
 
     def lower(self, descs: Descs) -> Elementwise:
-        return Elementwise(
-            src=self.quantized("src", descs),
-            dst=self.quantized("dst", descs),
-            stages=(eltwise_stage(self.options), *self.post_op_stages(descs)),
-            dynamic=self.attr.is_dynamic,
-        )
+        return Elementwise(**self.src_to_dst(descs, eltwise_stage(self.options)))
 
 
 def eltwise_pd(

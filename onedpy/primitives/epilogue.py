@@ -31,7 +31,7 @@ class EltwiseStage:
         return ()
 
     def apply(self, m: Math, x: Value, load: Load) -> Value:
-        return ELTWISE[self.alg](m, x, _value(m, self.alpha), _value(m, self.beta))
+        return ELTWISE[self.alg](m, x, value(m, self.alpha), value(m, self.beta))
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,8 @@ class SumStage:
             return x
         old = load(self.operand)
         if self.zero_point:
-            old = old - _value(m, self.zero_point)
-        return x + (old if self.scale == 1 else _value(m, self.scale) * old)
+            old = old - value(m, self.zero_point)
+        return x + (old if self.scale == 1 else value(m, self.scale) * old)
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,24 @@ class SelectStage:
         return m.where(m.compare(load(self.condition), "!=", 0.0), x, load(self.other))
 
 
-Stage: TypeAlias = EltwiseStage | BinaryStage | SumStage | SelectStage
+@dataclass(frozen=True)
+class NormalizeStage:
+    """A norm whose statistics are given. Without a mean it is an RMS norm."""
+
+    mean: Operand | None
+    variance: Operand
+    eps: float
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return *filter(None, [self.mean]), self.variance
+
+    def apply(self, m: Math, x: Value, load: Load) -> Value:
+        centred = x - load(self.mean) if self.mean else x
+        return centred * (1.0 / m.sqrt(load(self.variance) + value(m, self.eps)))
+
+
+Stage: TypeAlias = EltwiseStage | BinaryStage | SumStage | SelectStage | NormalizeStage
 
 
 @dataclass(frozen=True)
@@ -121,13 +138,13 @@ class Correction:
     def apply(self, x: Value, load: Load, k: Value) -> Value:
         """Correct the sums `x`. `k` is `self.k` as a value, so a kernel can read it at run time."""
 
-        def value(operand: Operand | None) -> Value:
+        def loaded(operand: Operand | None) -> Value:
             return load(operand) if operand else 0
 
-        src_zero = value(self.src_zero_points) + self.src_shift
-        weights_zero = value(self.weights_zero_points) + self.weights_shift
-        centred = value(self.weights_sums) - k * weights_zero
-        return x - src_zero * centred - weights_zero * value(self.src_sums)
+        src_zero = loaded(self.src_zero_points) + self.src_shift
+        weights_zero = loaded(self.weights_zero_points) + self.weights_shift
+        centred = loaded(self.weights_sums) - k * weights_zero
+        return x - src_zero * centred - weights_zero * loaded(self.src_sums)
 
 
 def lower_post_op(op: PostOp, name: str, operand: Callable[[str], Operand]) -> Stage:
@@ -138,7 +155,7 @@ def lower_post_op(op: PostOp, name: str, operand: Callable[[str], Operand]) -> S
         case Sum():
             dst = operand("dst")
             old = Operand(dst.name, dst.desc.with_dtype(op.dtype or dst.dtype))
-            return SumStage(old, _number(op.scale), _number(op.zero_point))
+            return SumStage(old, parameter(op.scale), parameter(op.zero_point))
         case Binary():
             return BinaryStage(op.alg, operand(name))
         case PRelu():
@@ -148,14 +165,16 @@ def lower_post_op(op: PostOp, name: str, operand: Callable[[str], Operand]) -> S
 
 
 def eltwise_stage(op: Eltwise) -> EltwiseStage:
-    return EltwiseStage(op.alg, _number(op.alpha), _number(op.beta))
+    return EltwiseStage(op.alg, parameter(op.alpha), parameter(op.beta))
 
 
-def _number(value: float) -> float:
-    return float(value) if value in LITERALS else Scalar(value)
+def parameter(number: float) -> float:
+    """A user's number as a problem holds it: one of the LITERALS, or else a Scalar."""
+    return float(number) if number in LITERALS else Scalar(number)
 
 
-def _value(m: Math, number: float) -> Value:
+def value(m: Math, number: float) -> Value:
+    """A number of a problem, ready to be used in a formula."""
     return number if type(number) in (int, float) else m.scalar(number)
 
 

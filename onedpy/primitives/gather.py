@@ -44,10 +44,7 @@ class GatherOperation(Operation):
         picks, factors = (self.operand(name, descs) for name in ("indices", "factors"))
         assert picks
         return Gather(
-            src=self.quantized("src", descs),
-            dst=self.quantized("dst", descs),
-            stages=self.post_op_stages(descs),
-            dynamic=self.attr.is_dynamic,
+            **self.src_to_dst(descs),
             indices=picks.as_matrix(),
             factors=factors and factors.as_matrix(),
         )

@@ -41,6 +41,29 @@ class Gather(Problem):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Scatter(Problem):
+    """dst[…, indices[…, i], :] = epilogue(dequantised src[…, i, :]), and nothing else is written.
+
+    An index that is not a row of dst drops its row. `indices` is […, 1]. It and the stages'
+    operands broadcast against src, while dst's scales and zero points go by dst's own rows.
+    """
+
+    kind: ClassVar[str] = "scatter"
+
+    indices: Operand
+    in_order: bool = False
+    """Whether the last of the rows with one index must be the one that is kept."""
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return *super().operands, self.indices
+
+    @property
+    def is_copy(self) -> bool:
+        return self.src.dtype is self.dst.dtype and self.src.is_bare and not self.epilogue
+
+
+@dataclass(frozen=True, kw_only=True)
 class TopK(Problem):
     """dst = epilogue(the largest of each row of dequantised src), and `indices` their columns."""
 
@@ -60,9 +83,7 @@ class TopK(Problem):
 
     @property
     def arithmetic(self) -> Arithmetic:
-        arithmetic = super().arithmetic
-        is_inexact = self.softmax and arithmetic is Arithmetic.INTEGER
-        return Arithmetic.SINGLE if is_inexact else arithmetic
+        return super().arithmetic.inexact if self.softmax else super().arithmetic
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypedDict
 
 from onedpy.concurrency import cached_property
 from onedpy.errors import InvalidArgument
@@ -47,6 +47,21 @@ class Argument(NamedTuple):
     is_optional: bool = False
     is_index: bool = False
     """Whether it holds indices, which are s32 or s64 and have no scales or zero points."""
+    is_float: bool = False
+    """Whether its type must be a float of 16 bits or more, since it has no scales."""
+
+
+class Tensors(TypedDict):
+    """The fields that every problem has."""
+
+    src: Quantized
+    dst: Quantized
+    stages: tuple[Stage, ...]
+    dynamic: bool
+
+
+def floats(name: str, role: Role = Role.INPUT, **fields: Any) -> Argument:
+    return Argument(name, role, is_quantisable=False, is_float=True, **fields)
 
 
 def indices(name: str, role: Role = Role.INPUT, *, is_optional: bool = False) -> Argument:
@@ -136,7 +151,7 @@ class Operation(ABC):
         dims = self._declared_dims
         self.check(dims)
         descs = {**self.tensors, **self.auxiliary_descs(dims)}
-        self._check_index_types(descs)
+        self._check_types(descs)
         self.attr.check_dst(self.tensors["dst"])
         self.check_outputs(descs)
         return descs
@@ -157,7 +172,7 @@ class Operation(ABC):
                 name += "_condition"
                 descs[name] = self._broadcast(name, op.condition_desc, dims)
             if isinstance(op, PRelu):
-                descs[name] = Scales(op.mask).desc(name, dims["dst"])
+                descs[name] = Scales(op.mask).desc(name, self.span(name, dims))
             if isinstance(op, Sum) and op.dtype is DataType.s64:
                 raise InvalidArgument(f"{name}: Sum's dtype is int64, which only indices may be")
             if isinstance(op, Sum) and op.dtype and op.dtype.bits != dst.dtype.bits:
@@ -229,6 +244,15 @@ class Operation(ABC):
         overflows = not data.dtype.is_integer and data.dtype.bits > 8
         return Quantized(data, scales, zeros, saturates=is_dynamic and overflows)
 
+    def src_to_dst(self, descs: Descs, *stages: Stage, src: str = "src") -> Tensors:
+        """The fields of a problem whose epilogue is these stages, and then the post-ops."""
+        return Tensors(
+            src=self.quantized(src, descs),
+            dst=self.quantized("dst", descs),
+            stages=(*stages, *self.post_op_stages(descs)),
+            dynamic=self.attr.is_dynamic,
+        )
+
     def post_op_stages(self, descs: Descs) -> tuple[Stage, ...]:
         """The post-ops as stages of the epilogue."""
 
@@ -244,9 +268,12 @@ class Operation(ABC):
     def _declared_dims(self) -> Dims:
         return {name: desc.dims for name, desc in self.tensors.items()}
 
-    def _check_index_types(self, descs: Descs) -> None:
+    def _check_types(self, descs: Descs) -> None:
         are_indices = {row.name for row in self.table if row.is_index}
+        are_floats = {row.name for row in self.table if row.is_float}
         for name, desc in descs.items():
+            if name in are_floats and (desc.dtype.is_integer or desc.dtype.bits < 16):
+                raise InvalidArgument(f"{name} is {desc.dtype}: it must be f16, bf16, f32 or f64")
             if name in are_indices and desc.dtype not in (DataType.s32, DataType.s64):
                 raise InvalidArgument(f"{name} is {desc.dtype}: indices are s32 or s64")
             if name not in are_indices and desc.dtype is DataType.s64:

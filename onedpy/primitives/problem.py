@@ -24,6 +24,11 @@ class Arithmetic(Enum):
     SINGLE = "float32"
     DOUBLE = "float64"
 
+    @property
+    def inexact(self) -> Arithmetic:
+        """The arithmetic of a formula that integers cannot compute."""
+        return Arithmetic.SINGLE if self is Arithmetic.INTEGER else self
+
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:

@@ -44,14 +44,7 @@ class TopKOperation(Operation):
     def lower(self, descs: Descs) -> TopK:
         picks = self.operand("indices", descs)
         assert picks
-        return TopK(
-            src=self.quantized("src", descs),
-            dst=self.quantized("dst", descs),
-            stages=self.post_op_stages(descs),
-            dynamic=self.attr.is_dynamic,
-            indices=picks,
-            softmax=self.options,
-        )
+        return TopK(**self.src_to_dst(descs), indices=picks, softmax=self.options)
 
 
 def top_k_pd(

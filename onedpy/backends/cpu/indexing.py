@@ -1,21 +1,17 @@
-"""Gather, top-k and route in NumPy."""
+"""Gather, scatter, top-k and route in NumPy."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
-from onedpy.backends.cpu.reference import Evaluate, Evaluation
-from onedpy.execution.implementation import Implementation, Step
+from onedpy.backends.cpu.reference import Evaluation
 from onedpy.memory import host
-from onedpy.memory.dtypes import Array
-from onedpy.memory.scratchpad import Scratchpad
+from onedpy.memory.dtypes import Array, convert
 from onedpy.primitives import epilogue
-from onedpy.primitives.indexing import Gather, Route, TopK
+from onedpy.primitives.indexing import Gather, Route, Scatter, TopK
 from onedpy.primitives.operand import Operand
-from onedpy.primitives.problem import Problem
-from onedpy.runtime.device import Device
 
 
 def gather(problem: Gather, run: Evaluation) -> None:
@@ -48,7 +44,7 @@ def gather(problem: Gather, run: Evaluation) -> None:
     sums = np.zeros((len(indices), columns), run.dtype)
     for j, valid in enumerate(is_valid.T):
         sums[slice(None) if valid.all() else valid] += term(j, valid)
-    run.finish(epilogue.apply(problem.stages, run.math, sums.reshape(run.dims), run.load))
+    run.apply_epilogue(sums.reshape(run.dims))
 
 
 def top_k(problem: TopK, run: Evaluation) -> None:
@@ -61,7 +57,7 @@ def top_k(problem: TopK, run: Evaluation) -> None:
         among, largest = values if problem.softmax == "all" else top, top[..., :1]
         top = np.exp(top - largest) / np.exp(among - largest).sum(-1, keepdims=True)
     run.write(problem.indices, columns)
-    run.finish(epilogue.apply(problem.stages, run.math, top, run.load))
+    run.apply_epilogue(top)
 
 
 def route(problem: Route, run: Evaluation) -> None:
@@ -74,13 +70,25 @@ def route(problem: Route, run: Evaluation) -> None:
     run.write(problem.dst.data, np.where(is_here, np.argsort(order), -1).reshape(run.dims))
 
 
-FUNCTIONS = {Gather.kind: gather, TopK.kind: top_k, Route.kind: route}
+def scatter(problem: Scatter, run: Evaluation) -> None:
+    src, dst, dims = problem.src, problem.dst, problem.src.desc.dims
+    rows = np.broadcast_to(run.read(problem.indices)[..., 0], dims[:-1])
+    picked = np.nonzero((rows >= 0) & (rows < run.dims[-2]))
+    places = *picked[:-1], rows[picked]
+
+    def at_places(operand: Operand) -> Array:
+        return np.asarray(np.broadcast_to(run.load(operand), run.dims)[places])
+
+    if problem.is_copy:
+        values = run.read(src.data)[picked]
+    else:
+        load = partial(run.broadcast, dims=dims, dtype=run.dtype)
+        values = epilogue.apply(problem.stages, run.math, run.dequantize(src, run.dtype), load)
+        values = epilogue.apply(epilogue.quantization(dst), run.math, values[picked], at_places)
+    whole = run.read(dst.data)
+    whole[places] = convert(values, dst.dtype)
+    if not np.may_share_memory(whole, run.bytes_of(dst.data)):
+        run.write(dst.data, whole)
 
 
-class ReferenceIndexing(Implementation[Device, Problem]):
-    name = "ref"
-    is_generic = True
-    runs_in_python = True
-
-    def schedule(self, problem: Problem, scratch: Scratchpad) -> Sequence[Step]:
-        return [Evaluate(FUNCTIONS[problem.kind], problem)]  # type: ignore[arg-type]
+FUNCTIONS = {Gather.kind: gather, Scatter.kind: scatter, TopK.kind: top_k, Route.kind: route}

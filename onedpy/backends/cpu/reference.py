@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -105,6 +105,9 @@ class Evaluation:
     def load(self, operand: Operand) -> Array:
         return self.broadcast(operand, self.dims, self.dtype)
 
+    def apply_epilogue(self, values: Array) -> None:
+        self.finish(epilogue.apply(self.problem.stages, self.math, values, self.load))
+
     def finish(self, values: Array) -> None:
         """Quantise values that have passed the stages, and store them."""
         dst = self.problem.dst
@@ -144,7 +147,7 @@ def reorder(problem: Elementwise, run: Evaluation) -> None:
         values = sums.astype(run.dtype)
     else:
         values = run.dequantize(problem.src, run.dtype)
-    run.finish(epilogue.apply(problem.stages, run.math, values, run.load))
+    run.apply_epilogue(values)
 
 
 def matmul(problem: Matmul, run: Evaluation) -> None:
@@ -189,19 +192,25 @@ class Evaluate(PythonStep):
         return launch
 
 
-class ReferenceMatmul(Implementation[Device, Matmul]):
+class Reference(Implementation[Device, Problem]):
+    """Takes every problem of the kind that its function evaluates."""
+
     name = "ref"
     is_generic = True
     runs_in_python = True
+    function: ClassVar[Callable[[Any, Evaluation], None]]
 
-    def schedule(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
-        return [Evaluate(matmul, problem)]
+    @staticmethod
+    def of(function: Callable[[Any, Evaluation], None]) -> type[Reference]:
+        return type("Reference", (Reference,), {"function": function})
+
+    def schedule(self, problem: Problem, scratch: Scratchpad) -> Sequence[Step]:
+        return [Evaluate(type(self).function, problem)]
 
 
-class ReferenceReorder(Implementation[Device, Elementwise]):
-    name = "ref"
-    is_generic = True
-    runs_in_python = True
+class ReferenceMatmul(Reference):
+    function = matmul
 
-    def schedule(self, problem: Elementwise, scratch: Scratchpad) -> Sequence[Step]:
-        return [Evaluate(reorder, problem)]
+
+class ReferenceReorder(Reference):
+    function = reorder
