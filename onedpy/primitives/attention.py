@@ -13,12 +13,11 @@ from onedpy.memory.layout import RUNTIME
 from onedpy.primitives.attr import Attr
 from onedpy.primitives.checks import checked_desc, flag, integer, one_of, real
 from onedpy.primitives.formulas import Scalar
-from onedpy.primitives.heads import Attention
+from onedpy.primitives.heads import MAX_HEAD_SIZE, Attention
 from onedpy.primitives.operand import Operand
 from onedpy.primitives.operation import Argument, Descs, Dims, Operation, Role, floats, indices
 from onedpy.runtime.engine import Engine
 
-MAX_HEAD_SIZE = 1024
 MAX_LENGTH = 2**30
 """The limit on queries and keys, so that a sum or a difference of positions fits 32 bits."""
 PLACES = {"key_lengths": [0, None, None, None], "sinks": [None, 0, None, None]}

@@ -11,6 +11,8 @@ from onedpy.primitives.formulas import Math, Value
 from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.problem import Arithmetic, Problem
 
+MAX_HEAD_SIZE = 1024
+
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(Problem):
@@ -54,6 +56,11 @@ class Attention(Problem):
     def group(self) -> int:
         """How many neighbouring query heads share one head of key and value."""
         return self.src.desc.dims[1] // self.key.desc.dims[1]
+
+    @property
+    def rows(self) -> int:
+        """The queries of all the heads that share one head of key and value."""
+        return self.group * self.src.desc.dims[2]
 
     def score(self, m: Math, product: Value) -> Value:
         """The score of a query and a key, before the mask is added."""

@@ -136,7 +136,9 @@ class Operation(ABC):
 
     @cached_property
     def outputs(self) -> tuple[str, ...]:
-        tensors = (row.name for row in self.table if row.role is Role.OUTPUT)
+        tensors = (
+            row.name for row in self.table if row.role is Role.OUTPUT and row.name in self.tensors
+        )
         return (*tensors, *(name for name, (_, p) in self.parameters.items() if p.dynamic))
 
     def may_alias(self, output: str, other: str) -> bool:

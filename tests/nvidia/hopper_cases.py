@@ -4,7 +4,7 @@ import zlib
 
 import onedpy as od
 from onedpy.backends.gpu.device import KernelDevice
-from onedpy.backends.gpu.portable.indexing import INDEXING
+from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
 from onedpy.backends.gpu.portable.reorder import GenericReorder
 from onedpy.backends.nvidia.device import CudaDevice
@@ -164,7 +164,7 @@ IMPLEMENTATIONS = {
     "matmul": (HopperMatmul, GenericMatmul),
     "routed_matmul": Routed.of((HopperMatmul, GenericMatmul)),
     "elementwise": (GenericReorder,),
-    **INDEXING,
+    **PORTABLE,
 }
 
 

@@ -5,9 +5,8 @@ import pytest
 import onedpy as od
 from onedpy.backends.gpu.device import KernelDevice
 from onedpy.backends.gpu.portable.box import bit_strides
-from onedpy.backends.gpu.portable.indexing import INDEXING
+from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
-from onedpy.backends.gpu.portable.reorder import GenericReorder
 
 pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
 
@@ -38,7 +37,7 @@ class Compiler(KernelDevice):
         self.built.append(source.name)
 
     def implementations(self, kind):
-        return INDEXING.get(kind) or [GenericMatmul if kind == "matmul" else GenericReorder]
+        return PORTABLE.get(kind, [GenericMatmul])
 
 
 def compiler(arch):

@@ -10,9 +10,8 @@ from onedpy.backends.amd.rocblas.gemm import Rocblas
 from onedpy.backends.amd.rocblas.matmul import RocblasMatmul
 from onedpy.backends.amd.rocblas.miopen import Miopen
 from onedpy.backends.amd.vendor import VendorLibrary
-from onedpy.backends.gpu.portable.indexing import INDEXING
+from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
-from onedpy.backends.gpu.portable.reorder import GenericReorder
 from onedpy.backends.routed import Routed
 
 
@@ -22,10 +21,9 @@ def open_device(index: int) -> HipDevice:
     device.libraries = {kind: _open(kind, device) for kind in (Hipblaslt, Rocblas, Miopen)}
     matmuls = HipblasltMatmul, RocblasMatmul, GenericMatmul
     device.implementation_lists = {
+        **PORTABLE,
         "matmul": matmuls,
         "routed_matmul": Routed.of(matmuls),
-        "elementwise": (GenericReorder,),
-        **INDEXING,
     }
     return device
 

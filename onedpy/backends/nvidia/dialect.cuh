@@ -27,6 +27,7 @@ typedef uint4 u32x4;
 // A narrow kernel takes only the low half of each size. Given whole ones, ptxas 13.0 compiles the
 // minimum of two truncated parameters into a register whose upper 16 bits are stale.
 #define SIZE index_t
+#define PREFETCH(address) asm volatile("prefetch.global.L2 [%0];" ::"l"(address))
 #define WAVE 32
 #define SHUFFLE_XOR(value, lanes) __shfl_xor_sync(0xffffffffu, value, lanes)
 

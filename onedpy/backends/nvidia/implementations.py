@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from onedpy.backends.gpu.portable.indexing import INDEXING
+from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
 from onedpy.backends.gpu.portable.reorder import GenericReorder
 from onedpy.backends.nvidia.cublaslt.library import describe_version
@@ -23,10 +23,10 @@ def open_device(index: int) -> CudaDevice:
     own = [HopperMatmul] if device.capability == HOPPER else []
     matmuls: tuple[type[Any], ...] = *own, ImmaMatmul, CublasLtMatmul, GenericMatmul
     device.implementation_lists = {
+        **PORTABLE,
         "matmul": matmuls,
         "routed_matmul": Routed.of(matmuls),
         "elementwise": (GenericReorder, TransformReorder),
-        **INDEXING,
     }
     device.library_versions["cuBLASLt"] = partial(describe_version, device)
     return device

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from onedpy.backends.gpu.portable.indexing import INDEXING
+from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
-from onedpy.backends.gpu.portable.reorder import GenericReorder
 from onedpy.backends.routed import Routed
 from onedpy.backends.sycl.device import SyclDevice
 from onedpy.backends.sycl.panels import PanelMatmul
@@ -14,9 +13,8 @@ def open_device(index: int) -> SyclDevice:
     device = SyclDevice(index)
     matmuls = PanelMatmul, GenericMatmul
     device.implementation_lists = {
+        **PORTABLE,
         "matmul": matmuls,
         "routed_matmul": Routed.of(matmuls),
-        "elementwise": (GenericReorder,),
-        **INDEXING,
     }
     return device

@@ -8,11 +8,13 @@ that includes both src's vector and dst's.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from onedpy.backends.gpu.portable.builder import KernelBuilder, declare, variables
 from onedpy.backends.gpu.printer import Expr
 from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import ceil_div
 from onedpy.primitives import epilogue
 from onedpy.primitives.operand import Operand, Quantized
@@ -66,6 +68,12 @@ def vector(desc: MemoryDesc) -> list[IndexBit]:
             break
         bits.append(bit)
     return bits
+
+
+def run_bits(dim: int, dtype: DataType, *lengths: int) -> list[IndexBit]:
+    """The bits of the longest run along a dim that divides these lengths and fits a vector."""
+    places = range((VECTOR_BITS // max(dtype.bits, 8)).bit_length() - 1)
+    return [IndexBit(dim, p) for p in places if all(n % (2 << p) == 0 for n in lengths)]
 
 
 def move_bits(variable: str, moves: Mapping[int, int]) -> Expr:
@@ -134,6 +142,26 @@ class Box:
 
     def load(self) -> str:
         """Statements that fill `values`."""
+        return self._update(partial(compute, self.builder, self.problem))
+
+    def apply(self, stages: Sequence[epilogue.Stage]) -> str:
+        """Statements that take `values` through these stages."""
+
+        def body(code: Callable[[Operand], str]) -> str:
+            value = self.builder.value
+            lines = self.builder.stages(stages, lambda o: value(code(o), o.dtype))
+            return f"real x = values[e];\n{lines}"
+
+        return self._update(body)
+
+    def prefetch(self, operand: Operand) -> str:
+        """A statement that starts to bring the operand's part of the box into the cache."""
+        offset = self.builder.broadcast_offset(operand, self.origin)
+        pointer, bits = self.builder.pointer(operand), operand.dtype.bits
+        return f"PREFETCH({pointer} + (u64){offset} * {bits} / 8);"
+
+    def _update(self, body: Callable[[Callable[[Operand], str]], str]) -> str:
+        """`body` declares each element's x, given a function from an operand to its code."""
         words: dict[Operand, str] = {}
 
         def code(operand: Operand) -> str:
@@ -142,7 +170,7 @@ class Box:
             name = words.setdefault(operand, f"in{len(words)}")
             return f"get_bits({name}, {self._bit_offset(operand)}, {operand.dtype.bits})"
 
-        each = self._each(compute(self.builder, self.problem, code), "values[e] = x;")
+        each = self.each(body(code), "values[e] = x;")
         loads = (
             self._words(operand, name) + self._vectors("load", operand, name)
             for operand, name in words.items()
@@ -151,17 +179,18 @@ class Box:
 
     def store(self, dst: Quantized, stages: tuple[epilogue.Stage, ...] = ()) -> str:
         """Statements that take `values` through these stages, and quantise them into dst."""
-        builder = self.builder
-        each = self._each(
+        builder, place = self.builder, self._bit_offset(dst.data)
+        each = self.each(
             "real x = values[e];",
             builder.stages(stages + epilogue.quantization(dst), builder.loader(self.index)),
-            f"put_bits(out, {self._bit_offset(dst.data)}, {dst.dtype.bits}, {builder.code()});",
+            f"put_bits(out, {place}, {dst.dtype.bits}, {builder.code(dst.dtype)});",
         )
         return self._words(dst.data, "out") + each + self._vectors("store", dst.data, "out")
 
-    def _each(self, *lines: str) -> str:
+    def each(self, *lines: str) -> str:
+        """A loop that runs these statements for each element e."""
         body = "\n".join((self.locate_element(), *lines))
-        return f"UNROLL for (int e = 0; e < BOX; e++) {{\n{body}\n}}\n"
+        return f"UNROLL for (int e = 0; e < {self.size}; e++) {{\n{body}\n}}\n"
 
     def _order(self, operand: Operand) -> tuple[list[IndexBit], list[IndexBit]]:
         """The bits within one of the operand's vectors, and those that choose the vector."""

@@ -6,6 +6,7 @@ size: its types, blocks and groups, and which dims are broadcast or contiguous.
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from importlib import resources
@@ -17,6 +18,7 @@ from onedpy.backends.gpu.arguments import KernelArguments, Spelling
 from onedpy.backends.gpu.device import KernelDevice, KernelSource
 from onedpy.backends.gpu.portable.kernel import Kernel
 from onedpy.backends.gpu.printer import C_TYPES, CMath, Expr
+from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 from onedpy.primitives import epilogue
 from onedpy.primitives.epilogue import Load
@@ -45,6 +47,17 @@ def variables(prefix: str, count: int) -> list[Expr]:
 
 def declare(names: Iterable[Expr], values: Iterable[object]) -> str:
     return "\n".join(f"const index_t {n} = {v};" for n, v in zip(names, values, strict=True))
+
+
+def dims_by_stride(desc: MemoryDesc) -> list[int]:
+    """The dims longer than 1, by rising stride."""
+    longer = (d for d in reversed(range(desc.rank)) if desc.padded_dims[d] > 1)
+    return sorted(longer, key=lambda d: desc.axes[d].stride)
+
+
+def power_of_two_for(count: int, most: int) -> int:
+    """The least power of two that covers `count`, up to `most`."""
+    return next((n for n in (1 << p for p in range(most.bit_length())) if count <= n), most)
 
 
 class KernelBuilder:
@@ -90,6 +103,9 @@ class KernelBuilder:
         pointer, offset = self.pointer(operand), self.broadcast_offset(operand, index)
         return f"load_{operand.dtype.bits}({pointer}, {offset})"
 
+    def load_index(self, indices: Operand, index: Sequence[Expr]) -> Expr:
+        return printer.decode(self.load_code(indices, index), indices.dtype, "i64")
+
     def value(self, code: str, dtype: DataType, ctype: str = "") -> Expr:
         if self.is_copy:
             return Expr(f"(real){code}", self.real)
@@ -107,9 +123,9 @@ class KernelBuilder:
         place = f"{self.pointer(operand)}, {self.offset(operand, index)}"
         return f"store_{operand.dtype.bits}({place}, {code});"
 
-    def code(self) -> str:
-        """The expression that encodes x in dst's type."""
-        return "x" if self.is_copy else printer.encode(self.x, self.problem.dst.dtype)
+    def code(self, dtype: DataType | None = None) -> str:
+        """The expression that encodes x in this type, or else in dst's."""
+        return "x" if self.is_copy else printer.encode(self.x, dtype or self.problem.dst.dtype)
 
     def stages(self, stages: Iterable[epilogue.Stage], load: Load) -> str:
         return printer.statements(stages, self.math, self.x, load)
@@ -130,6 +146,11 @@ class KernelBuilder:
                 extent = self.size((key, d), extents[d])
                 lines.append(f"const index_t {index[d]} = t % {extent}; t /= {extent};")
         return "\n".join(lines), index
+
+    def locate_row(self, desc: MemoryDesc) -> tuple[str, list[Expr]]:
+        """`unravel` for the dims before the last, so that neighbours are near in this layout."""
+        outer = (d for d in dims_by_stride(desc) if d < desc.rank - 1)
+        return self.unravel("row", {d: desc.dims[d] for d in outer}, desc.rank - 1)
 
     def within(self, key: str, index: Sequence[Expr], extents: Sequence[int]) -> str:
         pairs = enumerate(zip(index, extents, strict=True))
@@ -167,15 +188,17 @@ class KernelBuilder:
         parameters += [f"i64 s{i}" for i in range(len(arguments.scalars))]
         uses_double = self.real == "double" or any(o.dtype is DataType.f64 for o in operands)
         constants = {"THREADS": threads, "USES_DOUBLE": int(uses_double), **constants}
+        common = {
+            "parameters": ", ".join([*parameters, "SIZE first_block"]),
+            "first_block": "(index_t)first_block",
+        }
         source = [
             *(f"#define {key} {value}" for key, value in constants.items()),
             f"typedef {'u32' if reach < self.index32_limit else 'u64'} index_t;",
             f"typedef {self.real} real;",
             *map(kernel_source, ("types.h", "access.h", *headers)),
             Template(template or kernel_source(f"{name}.c")).substitute(
-                substitutions,
-                parameters=", ".join([*parameters, "SIZE first_block"]),
-                first_block="(index_t)first_block",
+                ChainMap(common, substitutions)  # type: ignore[arg-type]
             ),
         ]
         text = self.device.dialect + "\n".join(source)

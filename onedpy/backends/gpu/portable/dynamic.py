@@ -9,8 +9,15 @@ from dataclasses import replace
 from onedpy.backends.gpu import printer
 from onedpy.backends.gpu.device import KernelDevice
 from onedpy.backends.gpu.portable.box import Box, IndexBit, compute, vector
-from onedpy.backends.gpu.portable.builder import THREADS, WARP, KernelBuilder, declare, variables
-from onedpy.backends.gpu.portable.elementwise import LONG_EPILOGUE, dims_by_stride
+from onedpy.backends.gpu.portable.builder import (
+    THREADS,
+    WARP,
+    KernelBuilder,
+    declare,
+    dims_by_stride,
+    variables,
+)
+from onedpy.backends.gpu.portable.elementwise import LONG_EPILOGUE
 from onedpy.backends.gpu.portable.kernel import Kernel
 from onedpy.backends.gpu.printer import Expr
 from onedpy.memory.desc import MemoryDesc
@@ -19,9 +26,10 @@ from onedpy.memory.layout import ceil_div
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives.formulas import DynamicRange
 from onedpy.primitives.operand import Operand, Quantized
-from onedpy.primitives.problem import Arithmetic, Elementwise
+from onedpy.primitives.problem import Arithmetic, Elementwise, Problem
 from onedpy.symbolic import gcd
 
+HEADERS = ("reduce.h", "dynamic.h")
 MAX_BOX_BITS = 4
 MIN_BOX_BITS = 2
 MAX_GROUP = 32768
@@ -59,21 +67,31 @@ def fused_rows(device: KernelDevice, problem: Elementwise, scales: Operand) -> K
         "group_begin": begin,
         "group_end": f"({end} < {row_end} ? {end} : {row_end})",
         "load_box": box.load(),
+        **box_substitutions(builder, problem, position),
+        "store_box": box.store(replace(problem.dst, scales=None, zero_points=None)),
+    }
+    constants = {"BOX": box.size, "BOXES": each, "THREADS_PER_GROUP": threads}
+    blocks = ceil_div(count * threads, THREADS)
+    return builder.kernel(
+        "quantize", blocks, constants | box_constants(problem), substitutions, HEADERS
+    )
+
+
+def box_substitutions(
+    builder: KernelBuilder, problem: Problem, position: Sequence[Expr]
+) -> dict[str, str]:
+    """The statements of a kernel that quantises boxes, whose scale is at `position`."""
+    return {
         "update_maxima": _update_maxima(builder, problem.dynamic_range),
         "declare_parameters": _declare_parameters(builder, problem.dynamic_range),
         "store_parameters": _store_parameters(builder, problem.dst, position),
-        "store_box": box.store(replace(problem.dst, scales=None, zero_points=None)),
     }
-    constants = {
-        "BOX": box.size,
-        "BOXES": each,
-        "THREADS_PER_GROUP": threads,
-        "NARROW_DST": int(dst.dtype.bits <= 8 and dst.dtype is not DataType.e8m0),
-        "MAXIMA": problem.dynamic_range.sides,
-    }
-    return builder.kernel(
-        "quantize", ceil_div(count * threads, THREADS), constants, substitutions, ["reduce.h"]
-    )
+
+
+def box_constants(problem: Problem) -> dict[str, int]:
+    """The constants that kernels/dynamic.h needs to quantise boxes."""
+    is_narrow = problem.dst.dtype.bits <= 8 and problem.dst.dtype is not DataType.e8m0
+    return {"NARROW_DST": int(is_narrow), "MAXIMA": problem.dynamic_range.sides}
 
 
 def scales_only(
@@ -152,7 +170,7 @@ def _amax(
     threads = _threads_per_group(problem, extents)
     constants = {"THREADS_PER_GROUP": threads, "MAXIMA": rule.sides}
     return builder.kernel(
-        "amax", ceil_div(count * threads, THREADS), constants, substitutions, ["reduce.h"]
+        "amax", ceil_div(count * threads, THREADS), constants, substitutions, HEADERS
     )
 
 
@@ -190,10 +208,9 @@ def _declare_parameters(builder: KernelBuilder, rule: DynamicRange) -> str:
     code = printer.encode(rule.scale(builder.math, maxima), rule.scales)
     text = f"const {printer.code_type(rule.scales)} scale_code = {code};\n"
     text += f"const real scale = {printer.decode('scale_code', rule.scales, builder.real)};\n"
-    if rule.is_asymmetric:
-        zero_point = rule.zero_point(builder.math, maxima, Expr("scale", builder.real))
-        text += f"const real zero_point = {zero_point};\n"
-    return text
+    scale = Expr("scale", builder.real)
+    zero_point = rule.zero_point(builder.math, maxima, scale) if rule.is_asymmetric else 0
+    return f"{text}const real zero_point = {zero_point};\n"
 
 
 def _store_parameters(builder: KernelBuilder, dst: Quantized, position: Sequence[Expr]) -> str:

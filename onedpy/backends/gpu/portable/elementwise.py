@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import math
-from dataclasses import replace
 
 from onedpy.backends.gpu.device import KernelDevice
 from onedpy.backends.gpu.portable.box import (
@@ -16,9 +14,14 @@ from onedpy.backends.gpu.portable.box import (
     displace,
     vector,
 )
-from onedpy.backends.gpu.portable.builder import THREADS, KernelBuilder, declare, variables
+from onedpy.backends.gpu.portable.builder import (
+    THREADS,
+    KernelBuilder,
+    declare,
+    dims_by_stride,
+    variables,
+)
 from onedpy.backends.gpu.portable.kernel import Kernel
-from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.layout import ceil_div
 from onedpy.primitives import epilogue
 from onedpy.primitives.problem import Elementwise
@@ -82,17 +85,7 @@ def elementwise(device: KernelDevice, problem: Elementwise) -> list[Kernel]:
         **builder.store(problem.dst.data),
     }
     kernel = builder.kernel("reorder", ceil_div(threads, THREADS), constants, substitutions)
-    if stores_vectors:
-        return [kernel]
-    high_nibbles = copy.copy(kernel.arguments)
-    high_nibbles.sizes = kernel.arguments.sizes | {"nibble": 1}
-    return [kernel, replace(kernel, arguments=high_nibbles)]
-
-
-def dims_by_stride(desc: MemoryDesc) -> list[int]:
-    """The dims longer than 1, by rising stride."""
-    longer = (d for d in reversed(range(desc.rank)) if desc.padded_dims[d] > 1)
-    return sorted(longer, key=lambda d: desc.axes[d].stride)
+    return [kernel] if stores_vectors else kernel.for_each_nibble()
 
 
 def _box_bits(problem: Elementwise) -> list[IndexBit]:

@@ -1,61 +1,40 @@
-"""The generated gather, top-k and route, which take every problem."""
+"""The generated gather, scatter and route, which take every problem."""
 
 from __future__ import annotations
 
 import math
-from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TypeVar
 
 from onedpy.backends.gpu import printer
 from onedpy.backends.gpu.device import KernelDevice
-from onedpy.backends.gpu.portable.box import VECTOR_BITS, Box, IndexBit
-from onedpy.backends.gpu.portable.builder import THREADS, WARP, ZERO, KernelBuilder
-from onedpy.backends.gpu.portable.kernel import Kernel
-from onedpy.backends.gpu.portable.matmul import dequantized
+from onedpy.backends.gpu.portable.box import Box, IndexBit, run_bits, vector
+from onedpy.backends.gpu.portable.builder import (
+    THREADS,
+    WARP,
+    ZERO,
+    KernelBuilder,
+    power_of_two_for,
+)
+from onedpy.backends.gpu.portable.generic import Generated
 from onedpy.backends.gpu.printer import Expr
-from onedpy.execution.implementation import Implementation, Step, dispatch
+from onedpy.execution.implementation import Implementation, Step, require
 from onedpy.memory.layout import ceil_div
 from onedpy.memory.scratchpad import Scratchpad
-from onedpy.primitives.indexing import Gather, Route, TopK
-from onedpy.primitives.operand import Operand
-from onedpy.primitives.problem import Elementwise, Problem
+from onedpy.primitives import epilogue
+from onedpy.primitives.indexing import Gather, Route, Scatter
+from onedpy.primitives.problem import Elementwise
 
-P = TypeVar("P", bound=Problem)
-
-SHORT_ROW = 2048
-"""A warp finds the largest elements of a row up to this length, and a block of a longer one."""
-MAX_CACHED = 16
-"""The most keys of a row that one thread of top-k keeps in registers."""
 MAX_TERMS_IN_FLIGHT = 8
 MAX_BATCH = 16
 """The choices that a thread of route loads at once. Their matches are a mask of 16 bits."""
 
 
-class _WritesRows(Implementation[KernelDevice, P]):
-    """A reorder follows the kernel if dst is anything but plain rows."""
-
-    name = "generic"
-    is_generic = True
-
-    @abstractmethod
-    def kernel(self, problem: P) -> Kernel: ...
-
-    def schedule(self, problem: P, scratch: Scratchpad) -> Sequence[Step]:
-        last: list[Step] = []
-        if not problem.writes_rows:
-            problem, rest = problem.through_rows(scratch)
-            last = dispatch(self.device, rest, scratch.nested("dst"))
-        return last if problem.dst.desc.is_empty else [self.kernel(problem), *last]
-
-
-class GenericGather(_WritesRows[Gather]):
-    def kernel(self, problem: Gather) -> Kernel:
+class GenericGather(Generated[Gather]):
+    def kernels(self, problem: Gather, scratch: Scratchpad) -> Sequence[Step]:
         builder, src, dst = KernelBuilder(self.device, problem), problem.src, problem.dst
         *outer, count, columns = dst.desc.dims
-        longest = VECTOR_BITS // max(min(src.dtype.bits, dst.dtype.bits), 8)
-        places = (p for p in range(longest.bit_length() - 1) if columns % (2 << p) == 0)
-        bits = [IndexBit(dst.desc.rank - 1, place) for place in places]
+        narrower = min(src.dtype, dst.dtype, key=lambda dtype: dtype.bits)
+        bits = run_bits(dst.desc.rank - 1, narrower, columns)
         run, boxes = 1 << len(bits), columns >> len(bits)
         # One term is too little to have in flight, so a box gains a second run, a warp further on.
         has_two_runs = not problem.indices.varies(1) and boxes % (2 * WARP) == 0
@@ -75,7 +54,7 @@ class GenericGather(_WritesRows[Gather]):
             "box_start": start * run,
             "terms": builder.size("terms", 0 if src.desc.is_empty else problem.indices.dims[1]),
             "rows": builder.size("rows", src.desc.dims[-2]),
-            "index": _load_index(builder, problem.indices, [i, j]),
+            "index": builder.load_index(problem.indices, [i, j]),
             "load_box": box.load(),
             "factor": builder.loader([i, j])(factors) if factors else 1,
             "store_box": result.store(dst, problem.stages),
@@ -84,40 +63,59 @@ class GenericGather(_WritesRows[Gather]):
         constants = {
             "BOX": box.size,
             "IS_COPY": int(problem.is_copy),
-            "IN_FLIGHT": _power_of_two_for(problem.indices.dims[1], MAX_TERMS_IN_FLIGHT),
+            "IN_FLIGHT": power_of_two_for(problem.indices.dims[1], MAX_TERMS_IN_FLIGHT),
         }
-        return builder.kernel("gather", blocks, constants, substitutions)
+        return [builder.kernel("gather", blocks, constants, substitutions)]
 
 
-class GenericTopK(_WritesRows[TopK]):
-    def kernel(self, problem: TopK) -> Kernel:
-        builder, picks = KernelBuilder(self.device, problem), problem.indices
-        *outer, length = problem.src.desc.dims
-        unravel, position = builder.unravel("row", dict(enumerate(outer)), len(outer))
-        element, result = ([*position, Expr(name)] for name in ("column", "rank"))
-        threads, rows = WARP if length <= SHORT_ROW else THREADS, math.prod(outer)
+class GenericScatter(Implementation[KernelDevice, Scatter]):
+    name = "generic"
+    is_generic = True
+
+    def __init__(self, device: KernelDevice, declared: Scatter) -> None:
+        require(not declared.dynamic, "dst has dynamic scales")
+        super().__init__(device, declared)
+
+    def schedule(self, problem: Scatter, scratch: Scratchpad) -> Sequence[Step]:
+        builder, src, dst = KernelBuilder(self.device, problem), problem.src, problem.dst
+        if src.desc.is_empty:
+            return []
+        *outer, columns = src.desc.dims
+        bits = run_bits(len(outer), src.dtype, columns)
+        stores_vectors = dst.dtype.bits >= 8 or any(bit in bits for bit in vector(dst.desc)[:1])
+        bits = bits if stores_vectors else []
+        locate_row, (*lead, own_row) = builder.locate_row(src.desc)
+        own, later, place = (
+            [*lead, r, Expr("column")] for r in (own_row, Expr("later"), Expr("row"))
+        )
+        box = Box(builder, Elementwise(src=src, dst=dst, stages=problem.stages), bits, own)
+        threads = math.prod(outer) * (columns >> len(bits))
         substitutions = {
-            "rows": builder.size("rows", rows),
-            "length": builder.size("length", length),
-            "k": builder.size("k", picks.dims[-1]),
-            "locate_row": unravel,
-            "src": dequantized(builder, problem.src, element, builder.real),
-            "store_index": builder.store_code(picks, result, "best_column"),
-            "index": _load_index(builder, picks, result),
-            "epilogue": builder.stages(problem.epilogue, builder.loader(result)),
-            "store": builder.store_code(problem.dst.data, result, builder.code()),
+            "threads": builder.size("threads", threads),
+            "boxes": builder.size("boxes", columns >> len(bits)),
+            "locate_row": locate_row,
+            "own_row": own_row,
+            "count": builder.size("count", outer[-1]),
+            "rows": builder.size("rows", dst.desc.dims[-2]),
+            "index": builder.load_index(problem.indices, own),
+            "later_index": builder.load_index(problem.indices, later),
+            "load_box": box.load(),
+            "store_box": Box(builder, box.problem, bits, place).store(dst)
+            if stores_vectors
+            else "",
+            "quantize": builder.stages(epilogue.quantization(dst), builder.loader(place)),
+            "dst_offset": builder.offset(dst.data, place),
+            "code": builder.code(),
+            "nibble": builder.size("nibble", 0),
         }
-        each = ceil_div(length, threads)
         constants = {
-            "THREADS_PER_GROUP": threads,
-            "CACHED": _power_of_two_for(each, MAX_CACHED) if each <= MAX_CACHED else 0,
-            "KEY_BITS": 32 if builder.real == "float" else 64,
-            "IS_INTEGER": int(builder.real == "i64"),
-            "SOFTMAX_OF_ALL": int(problem.softmax == "all"),
-            "SOFTMAX_OF_TOP": int(problem.softmax == "top"),
+            "BOX": box.size,
+            "IN_ORDER": int(problem.in_order),
+            "STORES_VECTORS": int(stores_vectors),
+            **builder.store(dst.data),
         }
-        blocks = ceil_div(rows * threads, THREADS)
-        return builder.kernel("top_k", blocks, constants, substitutions, ["reduce.h"])
+        kernel = builder.kernel("scatter", ceil_div(threads, THREADS), constants, substitutions)
+        return [kernel] if stores_vectors else kernel.for_each_nibble()
 
 
 class GenericRoute(Implementation[KernelDevice, Route]):
@@ -147,16 +145,3 @@ class GenericRoute(Implementation[KernelDevice, Route]):
             "store_row": builder.store_code(problem.dst.data, choice, "is_here ? row : NONE"),
         }
         return [builder.kernel("route", experts + 1, {"BATCH": batch}, substitutions)]
-
-
-def _power_of_two_for(count: int, most: int) -> int:
-    """The least power of two that covers `count`, up to `most`."""
-    return next((n for n in (1 << p for p in range(most.bit_length())) if count <= n), most)
-
-
-def _load_index(builder: KernelBuilder, indices: Operand, at: Sequence[Expr]) -> Expr:
-    return printer.decode(builder.load_code(indices, at), indices.dtype, "i64")
-
-
-INDEXING = {Gather.kind: (GenericGather,), TopK.kind: (GenericTopK,), Route.kind: (GenericRoute,)}
-"""These implementations, as an engine lists them."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onedpy.backends.gpu.arguments import KernelArguments
 from onedpy.backends.gpu.device import KernelDevice, KernelSource
@@ -27,6 +28,12 @@ class Kernel(Step):
     def prepare(self, *, wait: bool = True) -> None:
         if wait:
             self.device.function(self.source)
+
+    def for_each_nibble(self) -> list[Kernel]:
+        """This kernel, whose size "nibble" is 0, and the same with 1 for the bytes' high halves."""
+        high = copy.copy(self.arguments)
+        high.sizes = self.arguments.sizes | {"nibble": 1}
+        return [self, replace(self, arguments=high)]
 
     def launches(self, addresses: Addresses) -> Sequence[Launch]:
         function, pointers = self.device.function(self.source), self.arguments.pointers(addresses)

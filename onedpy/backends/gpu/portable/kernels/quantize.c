@@ -1,17 +1,6 @@
 // Dynamic quantisation along rows in one pass. A group stays in its threads' registers, BOXES boxes
 // to a thread, while they find its scale and any zero point.
 
-// This is 2^60. With the scale and the values within it, and the scale above its inverse,
-// fast_divide cannot overflow, and underflows only where a narrow dst would hold 0 anyway.
-#define SAFE_MAX 1.1529215e18f
-
-// x / scale, by the reciprocal and one Newton step. These are IEEE division's own steps, without
-// the range checks and the reciprocal that it would repeat for every element.
-FUNCTION real fast_divide(real x, real scale, real reciprocal) {
-  const real estimate = x * reciprocal;
-  return fma(-fma(estimate, scale, -x), reciprocal, estimate);
-}
-
 KERNEL(quantize)($parameters) {
   ENTER_BEFORE_MATMUL();
   SHARED real partial[MAXIMA * THREADS];
@@ -39,8 +28,6 @@ KERNEL(quantize)($parameters) {
   reduce_maxima(maxima, partial);
 
   $declare_parameters
-  const real reciprocal = 1 / scale, amax = fmax(maxima[0], maxima[MAXIMA - 1]);
-  const bool is_safe = NARROW_DST && amax < SAFE_MAX && scale < SAFE_MAX && reciprocal < SAFE_MAX;
   if (has_group && lane == 0) {
     const bool is_padding = false;
     $store_parameters
@@ -49,14 +36,7 @@ KERNEL(quantize)($parameters) {
     const index_t index = begin + box * THREADS_PER_GROUP + lane, column = index * BOX;
     if (has_group && index < end) {
       real* values = cached[box];
-      if (is_safe) {
-        UNROLL for (int e = 0; e < BOX; e++) values[e] = fast_divide(values[e], scale, reciprocal);
-      } else {
-        UNROLL for (int e = 0; e < BOX; e++) values[e] /= scale;
-      }
-#if MAXIMA == 2
-      UNROLL for (int e = 0; e < BOX; e++) values[e] += zero_point;
-#endif
+      quantize_box(values, maxima, scale, zero_point);
       $store_box
     }
   }

@@ -14,6 +14,9 @@
 #ifndef DEEP_KERNEL
 #define DEEP_KERNEL KERNEL  // Such a kernel needs loads in flight more than it needs occupancy.
 #endif
+#ifndef PREFETCH
+#define PREFETCH(address)  // It has no visible effect, so it may come before ENTER.
+#endif
 #ifndef ENTER
 #define ENTER()  // Every kernel starts with this, where it can wait for an overlapping launch.
 #define ENTER_BEFORE_MATMUL ENTER

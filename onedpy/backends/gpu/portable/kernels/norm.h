@@ -1,0 +1,58 @@
+// A norm's summary is a count, a mean and the sum of squared deviations from that mean, which
+// unlike a sum of squares does not cancel when the mean is large. With IS_RMS the mean stays 0.
+
+#define ENTER_ROWS ENTER_BEFORE_MATMUL
+
+typedef struct { real count, mean, squares; } Summary;
+typedef struct { real mean, factor; } Normalizer;
+
+DEFINE_REDUCTION(group_sum, real, PLUS, THREADS_PER_GROUP)
+
+FUNCTION real squares_about(Summary s, real mean) {
+  return IS_RMS || s.count == 0 ? s.squares : s.squares + s.count * (s.mean - mean) * (s.mean - mean);
+}
+
+FUNCTION Summary empty_summary() {
+  const Summary s = {0, 0, 0};
+  return s;
+}
+
+FUNCTION Summary summarize(real values[BOXES][BOX], int boxes) {
+  Summary s = {(real)(boxes * BOX), 0, 0};
+  UNROLL for (int box = 0; !IS_RMS && box < BOXES; box++) {
+    real sum = 0;
+    UNROLL for (int e = 0; e < BOX; e++) sum += values[box][e];
+    if (box < boxes) s.mean += sum;
+  }
+  if (!IS_RMS && boxes) s.mean /= s.count;
+  UNROLL for (int box = 0; box < BOXES; box++) {
+    real sum = 0;
+    UNROLL for (int e = 0; e < BOX; e++) {
+      const real deviation = values[box][e] - s.mean;
+      sum = fma(deviation, deviation, sum);
+    }
+    if (box < boxes) s.squares += sum;
+  }
+  return s;
+}
+
+FUNCTION Summary merged(Summary a, Summary b) {
+  const real count = a.count + b.count;
+  const real mean = IS_RMS || count == 0 ? 0 : a.mean + (b.mean - a.mean) * (b.count / count);
+  const Summary s = {count, mean, squares_about(a, mean) + squares_about(b, mean)};
+  return s;
+}
+
+// `count` is the number of values that the whole group has.
+FUNCTION Summary merged_in_group(Summary own, real count, SHARED_POINTER real* partial) {
+  const real mean = IS_RMS ? 0 : group_sum(own.count * own.mean, partial) / count;
+  const Summary s = {count, mean, group_sum(squares_about(own, mean), partial + THREADS)};
+  return s;
+}
+
+FUNCTION Normalizer normalizer_of(Summary whole, Summary own, real eps) {
+  const Normalizer n = {whole.mean, 1 / sqrt(whole.squares / whole.count + eps)};
+  return n;
+}
+
+FUNCTION real normalized(real x, Normalizer n) { return (IS_RMS ? x : x - n.mean) * n.factor; }
