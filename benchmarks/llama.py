@@ -24,6 +24,7 @@ PREFILL, DECODE = 4096, 1
 LAYERS = {PREFILL: 2, DECODE: 16}  # so many that even the scales miss L2 when decoding
 CONTEXT = 4096  # the tokens that a decoded one attends to
 TORCHAO_TOKENS = {"w8a8": PREFILL, "fp8_rowwise": PREFILL, "w4a16": DECODE}  # what each is for
+COPIES_AT_ONCE = 3  # each scheme starts from a float copy of 7 GB
 MAX_ERROR = 0.3  # of the MLP against bf16: 4-bit weights in three matmuls give about 0.2
 
 linear = partial(nn.Linear, bias=False, device="cuda", dtype=torch.bfloat16)
@@ -107,7 +108,7 @@ def report(name, tokens, times, baseline, note=""):
 
 
 def run_onedpy(stack, schemes, baselines):
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(COPIES_AT_ONCE) as pool:
         stacks = list(pool.map(partial(with_onedpy, stack), schemes))
     torch.cuda.synchronize()
     for scheme, quantised in zip(schemes, stacks, strict=True):

@@ -84,7 +84,7 @@ def auto_awq(model, folder, group_size=64):
         groups.copy_((((groups / scales).round() + zeros).clamp(0, 15) - zeros) * scales)
         layer = gemm.WQLinear_GEMM.from_linear(
             linear, 4, group_size, scales=scales[..., 0].T, zeros=zeros[..., 0].T
-        )
+        ).cpu()  # AutoAWQ packs on a GPU if there is one.
         packed.set_submodule(name, layer)
         scales = layer.scales.float()
         linear.weight.copy_(
