@@ -76,8 +76,10 @@ class Case:
 
     `layouts` may also be a tuple of anything that `Tensor` takes. `runtime` holds the letters of
     the dims that are known only at execution, and "S" if explicit strides are too. `options` are
-    further arguments of `Attr`.
+    further arguments of `Attr`. `in_place` maps an output to the input whose memory it shares.
     """
+
+    SPAN = "dst"  # the tensor that post-ops' operands broadcast against
 
     types: str
     layouts: str | tuple | None = None
@@ -87,6 +89,7 @@ class Case:
     post_ops: list | tuple = ()
     options: dict = field(default_factory=dict)
     runtime: str = ""
+    in_place: dict = field(default_factory=dict)
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -119,7 +122,7 @@ class Case:
         for name, param in self.zero_points.items():
             tensors[f"{name}_zero_points"] = param.tensor(tensors[name].dims, "s32")
         for name, param in self.dst_params().items():
-            tensors[name] = param.tensor(tensors["dst"].dims)
+            tensors[name] = param.tensor(tensors[self.SPAN].dims)
         return tensors
 
     def descs(self, shape):
@@ -128,7 +131,7 @@ class Case:
         rank = len(tensors["dst"].dims)
         runtime = {name: self.runtime_axes(name, tensors[name].dims) for name in self.MAIN}
         for name, param in self.dst_params().items():
-            runtime[name] = set(runtime["dst"]) & set(param.axes_in(rank))
+            runtime[name] = set(runtime[self.SPAN]) & set(param.axes_in(rank))
         return {
             name: tensor.desc(runtime.get(name, ()), "S" in self.runtime)
             for name, tensor in tensors.items()

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from onedpy.cli.reference.formats import FORMATS
 from tests.support.cases import Sum
+from tests.support.formats import FORMATS
 
 
 def _rms(values):
@@ -45,7 +45,7 @@ def inputs(case, tensors, given, rng, small):
 
     for name, tensor in tensors.items():
         owner = name.split("_")[0]
-        if name in data or name == "dst_scales":
+        if name in data or name in ("dst_scales", "residual_dst"):
             continue
         if name == "dst":
             if sum_type(case):
@@ -53,6 +53,16 @@ def inputs(case, tensors, given, rng, small):
         elif name == "offsets":
             rows = tensors["dst"].dims[0]
             data[name] = np.sort(rng.integers(0, rows + 1, tensor.dims)).astype(np.float64)
+        elif name in ("positions", "indices"):  # They all differ, and may lie outside the rows.
+            rows = tensors["cos" if name == "positions" else "dst"].dims[-2]
+            choices = np.arange(-1, max(rows + 1, tensor.dims[-1]))
+            choices = np.broadcast_to(choices, (*tensor.dims[:-1], len(choices)))
+            data[name] = rng.permuted(choices, axis=-1)[..., : tensor.dims[-1]].astype(np.float64)
+        elif name == "key_lengths":
+            keys = tensors["key"].dims[2]
+            data[name] = rng.integers(keys // 2, keys + 1, tensor.dims).astype(np.float64)
+        elif name == "variance":
+            data[name] = np.abs(draw(tensor.dtype, tensor.dims))
         elif name.endswith("_scales"):
             terms = max(tensors["src"].dims[-1], 1) if owner == "weights" else 1
             data[name] = _scales(rng, tensor, 1 / (_rms(data[owner]) * terms**0.5))
@@ -65,7 +75,21 @@ def inputs(case, tensors, given, rng, small):
             data[name] = rng.integers(-1000, 1000, tensor.dims).astype(np.float64)
         else:
             data[name] = draw(tensor.dtype, tensor.dims)
-    return data
+    return data | (_spoilt_past_lengths(tensors, data) if "key_lengths" in data else {})
+
+
+def _spoilt_past_lengths(tensors, data):
+    """The floats that attention has for each key, with NaN past each batch's length."""
+    is_past = np.arange(tensors["key"].dims[2]) >= data["key_lengths"][:, None, None, None]
+    spoilt = {}
+    for name in {"key", "value", "key_scales", "value_scales", "mask"} & set(data):
+        format = FORMATS[tensors[name].dtype]
+        where = is_past if name == "mask" else is_past.swapaxes(2, 3)
+        if len(data[name]) == 1:
+            where = where.all(0, keepdims=True)
+        if np.broadcast_shapes(where.shape, data[name].shape) == data[name].shape:
+            spoilt[name] = np.where(where, format.convert(np.nan), data[name])
+    return spoilt
 
 
 def dst_scales(case, tensor, result, rng):

@@ -2,7 +2,10 @@
 
 import numpy as np
 
-from onedpy.cli.reference.formats import FORMATS
+from onedpy.cli.reference import formats
+
+FORMATS = formats.FORMATS | {"s64": formats.Integer("s64", np.int64, 64, signed=True)}
+"""The types of values, and the one that only indices have."""
 
 
 def every_value(dtype):

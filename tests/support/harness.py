@@ -13,11 +13,9 @@ import numpy as np
 import pytest
 
 import onedpy as od
-from onedpy.cli.reference.formats import FORMATS
 from onedpy.cli.reference.interval import Interval
-from onedpy.cli.reference.matmul import experts_of_rows
 from tests.support import filling, oracle
-from tests.support.formats import to_bytes, to_codes
+from tests.support.formats import FORMATS, to_bytes, to_codes
 from tests.support.layouts import round_up
 
 ROOT = Path(__file__).parents[2]
@@ -157,8 +155,9 @@ class Trial:
         rng = np.random.default_rng([seed, zlib.crc32(shape.encode())])
         self.data = filling.inputs(case, self.tensors, data or {}, rng, small)
         self.dynamic = "dst" in case.scales and case.scales["dst"].dynamic
-        has_matrix_units = engine.kind in ("cuda", "hip")
-        self.result = oracle.before_quantisation(case, self.tensors, self.data, has_matrix_units)
+        outputs = ["dst", "residual_dst", *["dst_scales", "dst_zero_points"] * self.dynamic]
+        self.outputs = [name for name in outputs if name in self.tensors]
+        self.result = oracle.before_quantisation(case, self.tensors, self.data, engine.kind)
         if "dst" in case.scales and not self.dynamic and "dst_scales" not in self.data:
             tensor = self.tensors["dst_scales"]
             self.data["dst_scales"] = filling.dst_scales(case, tensor, self.result.high, rng)
@@ -185,13 +184,15 @@ class Trial:
             if name == "dst" and values is not None:
                 stored = FORMATS[filling.sum_type(self.case) or tensor.dtype].encode(values)
                 values = FORMATS[tensor.dtype].decode(stored)
-            if name == "dst" or (name.startswith("dst_") and self.dynamic):
+            if name in self.outputs:
                 values = values if name == "dst" else None
+                values = self.data.get(self.case.in_place.get(name), values)
                 buffers[name] = Buffer(self.engine, desc, tensor, values, output=True, shift=shift)
                 continue
             if (name, desc) not in self._inputs:
                 self._inputs[name, desc] = Buffer(self.engine, desc, tensor, values, shift=shift)
             buffers[name] = self._inputs[name, desc]
+        buffers |= {source: buffers[name] for name, source in self.case.in_place.items()}
         if self.case.options.get("scratchpad", "user") == "user":
             desc = self.desc(pd, "scratchpad")
             buffers["scratchpad"] = Buffer(self.engine, desc, output=True, shift=self.shift)
@@ -204,22 +205,14 @@ class Trial:
             buffers["scratchpad"].read_bytes()
         if outputs["dst"].size == 0:
             return outputs
-        if self.dynamic:
-            outputs |= {name: buffers[name].read() for name in buffers if name.startswith("dst_")}
+        outputs |= {name: buffers[name].read() for name in self.outputs[1:]}
         expected = oracle.outputs(self.case, self.tensors, self.data, self.result, outputs)
-        if "offsets" in self.data:
-            expected["dst"] = self._keep_unowned_rows(expected["dst"], buffers["dst"])
+        if (written := oracle.written_rows(self.tensors, self.data)) is not None:
+            for name in expected if "indices" in self.data else ["dst"]:
+                expected[name] = _keep_other_rows(written, expected[name], buffers[name])
         for name, interval in expected.items():
             _compare(name, outputs[name], interval)
         return outputs
-
-    def _keep_unowned_rows(self, expected, dst):
-        offsets, dtype = self.data["offsets"], dst.tensor.dtype
-        owned = (experts_of_rows(offsets, len(expected.low)) < len(offsets))[:, None]
-        codes = to_codes(dst.image[dst.start : dst.start + dst.desc.size].copy(), dtype)
-        old = FORMATS[dtype].decode(codes[dst.offsets])
-        low, high = np.where(owned, expected.low, old), np.where(owned, expected.high, old)
-        return Interval(low, high, expected.known | ~owned)
 
     def run(self, pd, primitive=None, stream=None):
         """Execute, verify, and return the outputs by name."""
@@ -228,6 +221,14 @@ class Trial:
         (primitive or pd.create()).execute(stream, args)
         stream.wait()
         return self.verify(buffers)
+
+
+def _keep_other_rows(written, expected, buffer):
+    dtype = buffer.tensor.dtype
+    codes = to_codes(buffer.image[buffer.start : buffer.start + buffer.desc.size].copy(), dtype)
+    old = FORMATS[dtype].decode(codes[buffer.offsets])
+    low, high = np.where(written, expected.low, old), np.where(written, expected.high, old)
+    return Interval(low, high, expected.known | ~written)
 
 
 def _compare(name, values, expected):
@@ -271,3 +272,28 @@ def check(engine, case, *shapes, data=None, expect=None, impl=None, **trial_opti
     if failures:
         raise AssertionError("\n".join([str(case), *failures]))
     return outputs
+
+
+def check_parts(engine, case, shape, parts, data=None):
+    """Verify that parts of a problem, each run alone, give the bits that they have in the whole.
+
+    `parts` maps a smaller shape to the index of its part in each argument that it cuts.
+    """
+    whole = Trial(engine, case, shape, data)
+    for pd in implementations(whole.pd()):
+        primitive = pd.create()
+        outputs = whole.run(pd, primitive)
+        for smaller, cuts in parts.items():
+            data = {name: values[cuts.get(name, ...)] for name, values in whole.data.items()}
+            for name, got in Trial(engine, case, smaller, data).run(pd, primitive).items():
+                expected = outputs[name][cuts.get(name, ...)]
+                assert np.array_equal(got, expected), f"{pd.impl} at {smaller}: {name} differs"
+
+
+def check_repeats(engine, case, shape):
+    """Verify that several executions give the same bits."""
+    trial = Trial(engine, case, shape)
+    for pd in implementations(trial.pd()):
+        primitive = pd.create()
+        results = {trial.run(pd, primitive)["dst"].tobytes() for _ in range(3)}
+        assert len(results) == 1, pd.impl

@@ -5,11 +5,14 @@ The tolerance follows from K, the types and the post-ops. Where the arithmetic i
 
 import numpy as np
 
-from onedpy.cli.reference import matmul
-from onedpy.cli.reference.formats import F32, FORMATS
+from onedpy.cli.reference import heads, matmul, rows
+from onedpy.cli.reference.formats import F32
+from onedpy.cli.reference.interval import Interval
 from onedpy.cli.reference.pipeline import Parameter, Pipeline, PostOp
 from onedpy.cli.reference.tolerance import WorstCase
 from tests.support.cases import Binary, Eltwise, Matmul, PRelu, Select, Sum
+from tests.support.formats import FORMATS
+from tests.support.layers import Attention, LayerNorm, Reduction, Rotary, Scatter, Softmax
 
 # The alpha and beta that the manual gives an `Eltwise` by default, where they are not 1 and 0.
 DEFAULTS = {"relu": (0, 0), "hardsigmoid": (1 / 6, 0.5), "hardswish": (1 / 6, 0.5)}
@@ -43,19 +46,59 @@ def _pipeline(case, tensors, data):
     return Pipeline(formats, parameters, [*map(_post_op, case.post_ops)], data, WorstCase())
 
 
+def _before_post_ops(case, tensors, pipeline, engine_kind):
+    match case:
+        case Matmul():
+            modes = (case.options.get(mode, "strict") for mode in ("fpmath", "accumulation"))
+            return matmul.Matmul(pipeline, *modes, engine_kind in ("cuda", "hip")).result()
+        case Softmax():
+            return rows.softmax(pipeline, case.axis, log=case.log)
+        case LayerNorm():
+            return rows.layer_norm(pipeline, case.eps, rms=case.rms)
+        case Reduction():
+            axes = tuple(axis for axis, n in enumerate(tensors["dst"].dims) if n == 1)
+            return rows.reduction(pipeline, axes, case.alg, case.p, case.eps)
+        case Attention():
+            corner = "bottom_right" if case.causal or case.window else None
+            corner = case.causal if isinstance(case.causal, str) else corner
+            options = case.scale, corner, case.window, case.softcap
+            return heads.Attention(pipeline, *options, engine_kind == "cuda").result()
+        case Rotary():
+            return heads.rotary(pipeline, interleaved=case.interleaved)
+    return pipeline.dequantized("src", via_f32=case.dtype("src") != case.dtype("dst"))
+
+
+def _sources(tensors, data):
+    return heads.scatter_sources(data["indices"], tensors["src"].dims, tensors["dst"].dims[-2])
+
+
 @np.errstate(all="ignore")
-def before_quantisation(case, tensors, data, has_matrix_units):
+def before_quantisation(case, tensors, data, engine_kind):
     """The result after the post-ops. `data["dst"]` is what a sum reads."""
     pipeline = _pipeline(case, tensors, data)
-    if isinstance(case, Matmul):
-        modes = (case.options.get(mode, "strict") for mode in ("fpmath", "accumulation"))
-        x = matmul.Matmul(pipeline, *modes, has_matrix_units).result()
-    else:
-        x = pipeline.dequantized("src", via_f32=case.dtype("src") != case.dtype("dst"))
-    return pipeline.after_post_ops(x)
+    x = pipeline.after_post_ops(_before_post_ops(case, tensors, pipeline, engine_kind))
+    if not isinstance(case, Scatter):
+        return x
+    sources, dims = _sources(tensors, data), tensors["src"].dims
+    spare_row = [(0, 0)] * (len(dims) - 2) + [(0, 1), (0, 0)]
+    parts = (np.pad(np.broadcast_to(part, dims), spare_row) for part in (x.low, x.high, x.known))
+    return Interval(*(np.take_along_axis(part, sources, -2) for part in parts))
+
+
+def written_rows(tensors, data):
+    """Which rows of dst and of its dynamic scales are written, or None if they all are."""
+    if "offsets" in data:
+        experts = matmul.experts_of_rows(data["offsets"], tensors["dst"].dims[0])
+        return (experts < len(data["offsets"]))[:, None]
+    return _sources(tensors, data) >= 0 if "indices" in data else None
 
 
 @np.errstate(all="ignore")
 def outputs(case, tensors, data, result, written):
     """What each output must hold, given the `result` before quantisation and what was written."""
-    return dict(_pipeline(case, tensors, data).outputs(result, written))
+    pipeline = _pipeline(case, tensors, data)
+    expected = dict(pipeline.outputs(result, written))
+    if "residual_dst" in tensors:
+        format = pipeline.formats["residual_dst"]
+        expected["residual_dst"] = rows.with_residual(pipeline).map_ends(format.convert)
+    return expected

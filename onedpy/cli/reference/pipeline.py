@@ -9,7 +9,7 @@ from onedpy.cli.reference import functions
 from onedpy.cli.reference.dynamic import DynamicRange
 from onedpy.cli.reference.formats import Array, Format
 from onedpy.cli.reference.interval import Interval
-from onedpy.cli.reference.tolerance import Tolerance
+from onedpy.cli.reference.tolerance import ULP, Tolerance
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,17 @@ class Pipeline:
         if (scales := self.parameter(f"{name}_scales", x.low.shape)) is not None:
             x = self.tolerance.scale(x, scales)
         return x
+
+    @property
+    def ulp(self) -> float:
+        """The precision of sums. In f64 it leaves room for the reference's own roundings."""
+        is_double = any(format_.name == "f64" for format_ in self.formats.values())
+        return 2.0**-51 if is_double else ULP
+
+    def source(self, name: str) -> Interval:
+        """A dequantised input of a primitive that computes with the precision `ulp`."""
+        x = self.dequantized(name, via_f32=self.ulp == ULP)
+        return Interval(x.low, x.high)
 
     def after_post_ops(self, x: Interval) -> Interval:
         for index, op in enumerate(self.post_ops):

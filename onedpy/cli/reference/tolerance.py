@@ -3,6 +3,7 @@
 That depends on the data, so whoever fills the inputs chooses `Stepwise` or `WorstCase`.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -15,7 +16,8 @@ from onedpy.cli.reference.interval import Interval
 ULP = F32.epsilon  # a whole unit in the last place, since matrix units truncate
 # A quotient may be a product with an approximate reciprocal, and scales may be merged in any order.
 A_FEW_ULPS = 4 * ULP
-_F32_MIN_NORMAL = 2.0**-126  # smaller results may be flushed to zero
+F32_MIN_NORMAL = 2.0**-126  # smaller results may be flushed to zero
+FUNCTION_ULPS = 8  # of the exp, log or reciprocal root inside a softmax or a norm
 # These are benchdnn's thresholds for a function such as exp.
 _FUNCTION_ABSOLUTE, _FUNCTION_RELATIVE = 2e-5, 8e-6
 
@@ -24,10 +26,19 @@ def is_power_of_two(values: ArrayLike) -> Array:
     return np.asarray(np.abs(np.frexp(values)[0]) == 0.5)
 
 
+def sum_ulps(terms: int) -> float:
+    """The error of a sum in any order, in ulps of the sum of its terms' magnitudes.
+
+    Roundings go either way, so they add up as the root of their number. The worst case, which grows
+    as the number itself, would hide a lost term in a long row.
+    """
+    return 2 * math.sqrt(terms) + 2
+
+
 def _rounding_error(x: Interval, magnitude: Array, ulps: int) -> Array:
     """The error of f32 rounding. A multiple of 1/256 below 2**15 has none, in any order of sums."""
     is_short = (x.low == x.high) & (magnitude < 2**15) & (np.rint(x.low * 256) == x.low * 256)
-    return np.where(is_short, 0, ulps * ULP * magnitude + _F32_MIN_NORMAL)
+    return np.where(is_short, 0, ulps * ULP * magnitude + F32_MIN_NORMAL)
 
 
 class Tolerance(ABC):
