@@ -171,6 +171,16 @@ class Value:
     def store(self, value: Value) -> None:
         self.code.builder.store(value.raw, self.typed(value.type), align=1)
 
+    def load_where(self, mask: Value, element: Type) -> Value:
+        """Read the integer lanes that a mask picks. The others touch no memory, and are 0."""
+        zeros, alignment = self.code.constant(0, element, mask.lanes), self.code.constant(1, I32)
+        name = f"llvm.masked.load.v{mask.lanes}{element}.p0"
+        return self.code.intrinsic(name, zeros.type, self, alignment, mask, zeros)
+
+    def store_where(self, mask: Value, value: Value) -> None:
+        name = f"llvm.masked.store.v{mask.lanes}{value.element}.p0"
+        self.code.intrinsic(name, VOID, value, self, self.code.constant(1, I32), mask)
+
     def store_nontemporal(self, value: Value) -> None:
         """Write an aligned cache line without reading it first. A fence must follow."""
         store = self.code.builder.store(value.raw, self.typed(value.type), align=CACHE_LINE)

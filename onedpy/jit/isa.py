@@ -17,14 +17,15 @@ class Isa:
     dot_length: int  # The integer products that one instruction adds into each lane.
     cpu: str = ""  # LLVM's name for the target, or empty for the architecture's baseline.
     features: tuple[str, ...] = ()
+    maskable: tuple[int, ...] = ()  # The bits of the lanes that a load or a store can skip.
 
 
 _X86_64_V3 = ("avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _X86_64_V4 = (*_X86_64_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
-AVX512 = Isa("avx512_vnni", 16, 32, 4, "x86-64-v4", (*_X86_64_V4, "avx512vnni"))
-AVX2 = Isa("avx2", 8, 16, 2, "x86-64-v3", _X86_64_V3)
+AVX512 = Isa("avx512_vnni", 16, 32, 4, "x86-64-v4", (*_X86_64_V4, "avx512vnni"), (8, 16, 32, 64))
+AVX2 = Isa("avx2", 8, 16, 2, "x86-64-v3", _X86_64_V3, (32, 64))
 PORTABLE = Isa("portable", 4, 16 if _IS_X86 else 32, 2)
 KNOWN = (AVX512, AVX2, PORTABLE) if _IS_X86 else (PORTABLE,)
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from onedpy.backends.cpu import attention, indexing, reference_rows
+from onedpy.backends.cpu import attention, indexing, reference, reference_rows, rows
 from onedpy.backends.cpu.blas import NumpyMatmul
 from onedpy.backends.cpu.device import CpuDevice
 from onedpy.backends.cpu.matmul import CompiledMatmul
 from onedpy.backends.cpu.reference import Reference, ReferenceMatmul, ReferenceReorder
 from onedpy.backends.cpu.reorder import CompiledReorder
-from onedpy.backends.cpu.small import SmallMatmul, SmallReorder
+from onedpy.backends.cpu.small import Small, SmallMatmul
 from onedpy.backends.routed import Routed
 from onedpy.backends.scattered import QuantizingScatter
 from onedpy.jit.isa import AVX512
@@ -23,12 +23,21 @@ def open_device(index: int) -> CpuDevice:
     device = CpuDevice(index)
     matmuls: tuple[type[Any], ...] = SmallMatmul, *_MATMULS, ReferenceMatmul
     functions: dict[str, Any] = indexing.FUNCTIONS | reference_rows.FUNCTIONS
+
+    def row_kernels(kind: str) -> tuple[type[Any], ...]:
+        return Small.of(functions[kind]), *rows.IMPLEMENTATIONS[kind].for_each_isa()
+
     device.implementation_lists = {
         "matmul": matmuls,
         "routed_matmul": Routed.of(matmuls),
-        "elementwise": (SmallReorder, *CompiledReorder.for_each_isa(), ReferenceReorder),
+        "elementwise": (
+            Small.of(reference.reorder),
+            *CompiledReorder.for_each_isa(),
+            ReferenceReorder,
+        ),
         **{kind: (Reference.of(function),) for kind, function in functions.items()},
+        **{k: (*row_kernels(k), Reference.of(functions[k])) for k in rows.IMPLEMENTATIONS},
         "attention": attention.IMPLEMENTATIONS,
-        "scatter": (QuantizingScatter, Reference.of(indexing.scatter)),
+        "scatter": (*row_kernels("scatter"), QuantizingScatter, Reference.of(indexing.scatter)),
     }
     return device

@@ -9,11 +9,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from onedpy.execution.implementation import Implementation, PythonStep, Step
+from onedpy.execution.implementation import Implementation, PythonStep, Step, require
 from onedpy.memory import host
 from onedpy.memory.dtypes import Array, convert
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives import epilogue
+from onedpy.primitives.indexing import Scatter
 from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.problem import Arithmetic, Elementwise, Matmul, Problem
 from onedpy.runtime.device import Device, Work
@@ -200,11 +201,13 @@ class Reference(Implementation[Device, Problem]):
     runs_in_python = True
     function: ClassVar[Callable[[Any, Evaluation], None]]
 
-    @staticmethod
-    def of(function: Callable[[Any, Evaluation], None]) -> type[Reference]:
-        return type("Reference", (Reference,), {"function": function})
+    @classmethod
+    def of(cls, function: Callable[[Any, Evaluation], None]) -> type[Reference]:
+        return type(cls.__name__, (cls,), {"function": function})
 
     def schedule(self, problem: Problem, scratch: Scratchpad) -> Sequence[Step]:
+        is_quantizing = isinstance(problem, Scatter) and problem.dynamic
+        require(not is_quantizing, "a scatter's dynamic scales are left to QuantizingScatter")
         return [Evaluate(type(self).function, problem)]
 
 

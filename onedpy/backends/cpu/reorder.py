@@ -8,7 +8,16 @@ from collections.abc import Sequence
 from onedpy.backends.cpu.kernels.dynamic_scales import DynamicScalesKernel, emit_dynamic_scales
 from onedpy.backends.cpu.kernels.reorder import TILE, ReorderKernel, emit_reorder
 from onedpy.backends.cpu.kernels.tensor import LANES, READ_AHEAD, Access, Fields, Tensor, as_words
-from onedpy.backends.cpu.steps import Compiled, Parallel, useful_threads
+from onedpy.backends.cpu.steps import (
+    NONTEMPORAL_BYTES,
+    TASK_ELEMENTS,
+    Compiled,
+    Parallel,
+    by_stride,
+    partition,
+    tasks_share_no_byte,
+    useful_threads,
+)
 from onedpy.execution.implementation import Step, require
 from onedpy.jit.code import F32, I32, I64, Type
 from onedpy.jit.isa import Isa
@@ -18,9 +27,6 @@ from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives import epilogue
 from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.problem import Arithmetic, Elementwise
-
-TASK_ELEMENTS = 1 << 15
-NONTEMPORAL_BYTES = 32 << 20  # A dst this large would leave the caches before anyone read it.
 
 
 class CompiledReorder(Compiled[Elementwise]):
@@ -38,7 +44,7 @@ def steps(isa: Isa, problem: Elementwise) -> list[Step]:
 def _as_word_copy(problem: Elementwise) -> Elementwise | None:
     """The problem as a copy of 32-bit words, if it packs weights whose words src holds intact."""
     desc = problem.dst.desc
-    axis, per_word = _by_stride(desc)[-1], 32 // desc.dtype.bits
+    axis, per_word = by_stride(desc)[-1], 32 // desc.dtype.bits
     is_whole = desc.dims[axis] % per_word == desc.padded_dims[axis] % per_word == 0
     if not (problem.is_copy and is_whole and desc.axes[axis].blocks[:1] == ((per_word, 1),)):
         return None
@@ -65,7 +71,7 @@ def _reorder_step(isa: Isa, problem: Elementwise) -> Step:
     else:
         columns = span = min(round_up(ends[q], LANES), TASK_ELEMENTS)
         rows, ahead = round_up(TASK_ELEMENTS // columns, 2), (0, READ_AHEAD)
-    tasks = _partition(fields, ends, {p: rows, q: columns})
+    tasks = partition(fields, ends, {p: rows, q: columns})
     fields |= {f"padded{d}": end for d, end in enumerate(ends)}
     fields.update(span=span, ahead_rows=ahead[0], ahead_columns=ahead[1])
     fields.update(is_nontemporal=desc.size >= NONTEMPORAL_BYTES)
@@ -83,7 +89,7 @@ def _reorder_step(isa: Isa, problem: Elementwise) -> Step:
         offsets=fields.optional(problem.offsets),
     )
     thread_count = (
-        useful_threads(math.prod(ends), TASK_ELEMENTS) if _tasks_share_no_byte(desc) else 1
+        useful_threads(math.prod(ends), TASK_ELEMENTS) if tasks_share_no_byte(desc) else 1
     )
     return Parallel((emit_reorder, kernel), tasks, thread_count, fields)
 
@@ -95,14 +101,14 @@ def _orient(problem: Elementwise, fields: Fields) -> tuple[tuple[int, ...], Tens
     whole = MemoryDesc.from_axes(padded, desc.dtype, desc.axes, padded_dims=padded)
     dst = Operand(problem.dst.data.name, whole)
     # A 1-D tensor is treated as a single row, along a dummy axis that no operand has.
-    *outer, p, q = _by_stride(desc) if desc.rank > 1 else (1, 0)
+    *outer, p, q = by_stride(desc) if desc.rank > 1 else (1, 0)
     target = fields.tensor(dst, q, "target")
     if desc.rank > 1 and desc.dtype.bits < 32 and desc.axes[q].blocks:
         # In packed weights, neighbours along one axis make a word, and words run along another.
         words = as_words(dst, q)
         if words and (view := fields.tensor(words, p, "words")).access is Access.CONTIGUOUS:
             p, q, target = q, p, view
-    source, fastest = fields.tensor(src, q), _by_stride(src.desc)[-1]
+    source, fastest = fields.tensor(src, q), by_stride(src.desc)[-1]
     is_across = source.access is Access.SCATTERED and fastest != q
     if is_across and (fastest == p or target.dtype is desc.dtype):
         outer, p = [d for d in (*outer, p) if d != fastest], fastest
@@ -115,7 +121,7 @@ def _scales_step(isa: Isa, problem: Elementwise) -> Step:
     assert scales
     zero_points = problem.dst.zero_points
     require(not scales.desc.is_padded, "the dynamic scales are padded")
-    along = _by_stride(src.desc)[-1]
+    along = by_stride(src.desc)[-1]
     groups = scales.group_extents(src.dims)
     fields |= {f"group{d}": group for d, group in enumerate(groups)}
     kernel = DynamicScalesKernel(
@@ -129,7 +135,7 @@ def _scales_step(isa: Isa, problem: Elementwise) -> Step:
         offsets=fields.optional(problem.offsets),
     )
     run = round_up(ceil_div(TASK_ELEMENTS, math.prod(groups)), LANES)
-    tasks = _partition(fields, scales.dims, {along: run})
+    tasks = partition(fields, scales.dims, {along: run})
     thread_count = useful_threads(math.prod(src.dims), TASK_ELEMENTS)
     return Parallel((emit_dynamic_scales, kernel), tasks, thread_count, fields)
 
@@ -140,34 +146,9 @@ def _fields(problem: Elementwise) -> Fields:
     return fields
 
 
-def _partition(fields: Fields, extents: Sequence[int], box: dict[int, int]) -> int:
-    """Cut the extents into boxes, of 1 along the axes that `box` omits, and count them."""
-    for d, extent in enumerate(extents):
-        fields[f"box{d}"] = box.get(d, 1)
-        fields[f"boxes{d}"] = ceil_div(extent, box.get(d, 1))
-    return math.prod(fields[f"boxes{d}"] for d in range(len(extents)))
-
-
-def _by_stride(desc: MemoryDesc) -> list[int]:
-    """The axes by decreasing stride. Those of extent 1 come first."""
-
-    def stride(axis: int) -> float:
-        factors = desc.axes[axis].factors(desc.padded_dims[axis])
-        return factors[0].stride if factors and factors[0].stride else math.inf
-
-    return sorted(range(desc.rank), key=stride, reverse=True)
-
-
 def _compute_type(problem: Elementwise) -> Type | None:
     if problem.is_copy:
         return None
     if problem.arithmetic is not Arithmetic.INTEGER:
         return F32
     return I64 if problem.src.zero_points or problem.dst.zero_points else I32
-
-
-def _tasks_share_no_byte(desc: MemoryDesc) -> bool:
-    """Whether tasks, which begin at even indices, never write the two halves of one byte."""
-    odd_blocks = [factor for axis in desc.axes for factor in axis.blocks if factor.size % 2]
-    odd_strides = [factor for factor in desc.factors if factor.stride % 2 and factor.stride > 1]
-    return desc.dtype.bits > 4 or not (odd_blocks or odd_strides)

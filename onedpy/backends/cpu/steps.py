@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 from onedpy.concurrency import SETUP
 from onedpy.execution.implementation import Addresses, Implementation, Step, require
 from onedpy.jit import isa
+from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import ceil_div
 from onedpy.primitives.problem import Problem
@@ -25,6 +27,9 @@ Recipe: TypeAlias = tuple[Callable[..., Any], *tuple[Hashable, ...]]
 """An emitter and its arguments."""
 
 P = TypeVar("P", bound=Problem)
+
+TASK_ELEMENTS = 1 << 15
+NONTEMPORAL_BYTES = 32 << 20  # A dst this large would leave the caches before anyone read it.
 
 
 class Compiled(Implementation[Device, P]):
@@ -47,6 +52,31 @@ def useful_threads(work: int, work_per_thread: int) -> int:
     """
     most = max(threads.processors(), threads.get_num_threads())
     return smallest(ceil_div(work, work_per_thread), most)
+
+
+def partition(fields: dict[str, int], extents: Sequence[int], box: Mapping[int, int]) -> int:
+    """Cut the extents into boxes, of 1 along the axes that `box` omits, and count them."""
+    for d, extent in enumerate(extents):
+        fields[f"box{d}"] = box.get(d, 1)
+        fields[f"boxes{d}"] = ceil_div(extent, box.get(d, 1))
+    return math.prod(fields[f"boxes{d}"] for d in range(len(extents)))
+
+
+def by_stride(desc: MemoryDesc) -> list[int]:
+    """The axes by decreasing stride. Those of extent 1 come first."""
+
+    def stride(axis: int) -> float:
+        factors = desc.axes[axis].factors(desc.padded_dims[axis])
+        return factors[0].stride if factors and factors[0].stride else math.inf
+
+    return sorted(range(desc.rank), key=stride, reverse=True)
+
+
+def tasks_share_no_byte(desc: MemoryDesc) -> bool:
+    """Whether tasks, which begin at even indices, never write the two halves of one byte."""
+    odd_blocks = [factor for axis in desc.axes for factor in axis.blocks if factor.size % 2]
+    odd_strides = [factor for factor in desc.factors if factor.stride % 2 and factor.stride > 1]
+    return desc.dtype.bits > 4 or not (odd_blocks or odd_strides)
 
 
 @dataclass(frozen=True)

@@ -97,9 +97,22 @@ def emit_dynamic_scales(kernel: DynamicScalesKernel) -> Code:
                     side.at(i * 4).store(largest)
             maxima = [side.load(zeros[0].type) for side in found]
         index = [first if d == along else origin[d] for d in range(rank)]
-        stored = formats.encode(rule.scale(math, maxima), scales.dtype)
-        scales.store_bits(code, index, last - first, stored)
-        if points := kernel.zero_points:
-            values = rule.zero_point(math, maxima, formats.decode(stored, scales.dtype))
-            points.store_bits(code, index, last - first, formats.encode(values, points.dtype))
+        store_scales(rule, scales, kernel.zero_points, index, last - first, maxima)
     return code
+
+
+def store_scales(
+    rule: DynamicRange,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    index: Sequence[Index],
+    count: Index,
+    maxima: Sequence[Value],
+) -> None:
+    """Store the scales and zero points of `count` groups, which have a lane of `maxima` each."""
+    code = maxima[0].code
+    stored = formats.encode(rule.scale(VectorMath(code), maxima), scales.dtype)
+    scales.store_bits(code, index, count, stored)
+    if zero_points:
+        values = rule.zero_point(VectorMath(code), maxima, formats.decode(stored, scales.dtype))
+        zero_points.store_bits(code, index, count, formats.encode(values, zero_points.dtype))

@@ -47,6 +47,8 @@ def storage(dtype: DataType) -> Type:
 
 def decode(raw: Value, dtype: DataType, element: Type = F32) -> Value:
     """The numbers in the low bits of each lane, whatever the bits above them hold."""
+    if dtype is DataType.s64:
+        return raw.to(element)
     code, raw = raw.code, raw.to(I32, signed=False)
     if (dtype.bits, element, code.isa, raw.lanes) == (4, F32, AVX512, AVX512.lanes):
         return _look_up("llvm.x86.avx512.permvar.sf.512", raw, dtype)
@@ -108,6 +110,8 @@ def _decode_minifloat(raw: Value, dtype: DataType) -> Value:
 def encode(value: Value, dtype: DataType) -> Value:
     """Round and saturate. A 4-bit result has a byte to itself, with zeros above it."""
     code = value.code
+    if dtype is DataType.s64:  # It holds only indices and partial sums, which fit.
+        return value
     if dtype.is_integer:
         raw = _saturate(value, dtype)
     elif dtype is DataType.f32:

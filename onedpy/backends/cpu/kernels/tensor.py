@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from onedpy.backends.cpu.kernels import formats
 from onedpy.backends.cpu.kernels.vector_math import VectorMath
@@ -28,7 +28,11 @@ from onedpy.memory.layout import Axis, Factor, ceil_div
 from onedpy.primitives import epilogue
 from onedpy.primitives.epilogue import Stage
 from onedpy.primitives.formulas import Scalar
-from onedpy.primitives.operand import Operand
+from onedpy.primitives.operand import Operand, Quantized
+from onedpy.primitives.problem import Problem
+
+T = TypeVar("T")
+R = TypeVar("R", Value, None)
 
 LANES = 16  # The vector length of every elementwise kernel. LLVM splits it over narrower registers.
 READ_AHEAD = 1024  # The prefetch distance of a sequential read, in elements.
@@ -103,6 +107,9 @@ class Tensor:
     def load_one(self, code: Code, index: Sequence[Index], element: Type = F32) -> Value:
         return formats.decode(self._read(code, self.offset(code, index)), self.dtype, element)
 
+    def store_one(self, code: Code, index: Sequence[Index], raw: Value) -> None:
+        self._write(code, self.offset(code, index), raw)
+
     def load_bits(self, code: Code, index: Sequence[Index], count: Index) -> Value:
         """The stored bits. Lanes from `count` on are not read, and hold zeros."""
         lane = formats.storage(self.dtype)
@@ -121,9 +128,10 @@ class Tensor:
                 buffer.at(i * (lane.width // 8)).store(self._read(code, place))
             return buffer.load(kind)
 
-        if self.access is not Access.CONTIGUOUS:
-            return by_lane()
-        return code.branch(self._is_whole(offset, count), whole, by_lane)
+        def masked() -> Value:
+            return self.address(code, offset).load_where(tail_mask(code, count), lane)
+
+        return self._fastest(offset, count, whole, masked, by_lane)
 
     def store_bits(
         self,
@@ -157,10 +165,10 @@ class Tensor:
             for i, place in self._lanes(code, index, count):
                 self._write(code, place, buffer.at(i * (raw.bits // 8)).load(raw.element))
 
-        if self.access is Access.CONTIGUOUS:
-            code.branch(self._is_whole(offset, count), whole, by_lane)
-        else:
-            by_lane()
+        def masked() -> None:
+            self.address(code, offset).store_where(tail_mask(code, count), raw)
+
+        self._fastest(offset, count, whole, masked, by_lane)
 
     def transpose_square(
         self,
@@ -192,9 +200,24 @@ class Tensor:
         else:
             _transpose(staged(), line_bytes, out, pitch, lane)
 
-    def _is_whole(self, offset: Value, count: Index) -> Value:
-        is_full = offset.code.index(count) >= LANES
-        return is_full & (offset & 1 == 0) if self.dtype.bits == 4 else is_full
+    def _fastest(
+        self,
+        offset: Value,
+        count: Index,
+        whole: Callable[[], R],
+        masked: Callable[[], R],
+        by_lane: Callable[[], R],
+    ) -> R:
+        """Emit the fastest ways of moving `count` lanes that the layout and the processor allow."""
+        code, bits = offset.code, self.dtype.bits
+        if self.access is not Access.CONTIGUOUS:
+            return by_lane()
+        is_full = code.index(count) >= LANES
+        if bits == 4:
+            return code.branch(is_full & (offset & 1 == 0), whole, by_lane)
+        if isinstance(count, int) and count >= LANES:
+            return whole()
+        return code.branch(is_full, whole, masked if bits in code.isa.maskable else by_lane)
 
     def _lanes(
         self, code: Code, index: Sequence[Index], count: Index
@@ -232,22 +255,34 @@ class Fields(dict[str, int]):
         return self.tensor(operand, along) if operand else None
 
     def stages(self, stages: Iterable[Stage], along: int = -1) -> tuple[Stage, ...]:
-        """The stages with a `Tensor` for each operand, and a field's name for each Scalar.
+        return self.without_sizes(tuple(stages), along, "stage")
 
-        No size or number is then left in them, so problems that differ in those share routines.
+    def without_sizes(self, part: T, along: int, path: str = "", *, is_aligned: bool = True) -> T:
+        """A problem or its part, with a `Tensor` for each operand and a field for each Scalar.
+
+        No size or number is then left in it, so problems that differ in those share routines.
+        Without `is_aligned`, a vector may start at any index.
         """
 
-        def without_sizes(number: int, stage: Any) -> Any:
-            changes: dict[str, Tensor | str] = {}
-            for name, value in vars(stage).items():
-                if isinstance(value, Operand):
-                    changes[name] = self.tensor(value, along)
-                elif isinstance(value, Scalar):
-                    changes[name] = field = f"stage{number}.{name}"
-                    self[field] = value.bits(DataType.f32)
-            return dataclasses.replace(stage, **changes)
+        def convert(value: Any, path: str) -> Any:
+            if isinstance(value, Operand):
+                tensor = self.tensor(value, along)
+                is_regular = is_aligned or tensor.dims[along] == Dim(1, ())
+                return tensor if is_regular else replace(tensor, access=Access.SCATTERED)
+            if isinstance(value, Scalar):
+                self[path] = value.bits(DataType.f32)
+                return path
+            if isinstance(value, tuple):
+                return tuple(convert(item, f"{path}{i}") for i, item in enumerate(value))
+            if isinstance(value, Problem | Quantized | Stage):
+                names = (field.name for field in dataclasses.fields(value))
+                return replace(
+                    value, **{n: convert(getattr(value, n), f"{path}.{n}") for n in names}
+                )
+            return value
 
-        return tuple(without_sizes(*numbered) for numbered in enumerate(stages))
+        converted: T = convert(part, path)
+        return converted
 
 
 def _access(operand: Operand, along: int) -> Access:
@@ -299,10 +334,10 @@ def unravel(flat: Value, extents: Sequence[Index]) -> list[Value]:
     return [flat, *reversed(coordinates)]
 
 
-def tail_mask(code: Code, count: Value) -> Value:
+def tail_mask(code: Code, count: Index) -> Value:
     """A mask of the first `count` lanes."""
     lanes = code.constants(range(LANES), formats.storage(DataType.s32))
-    return lanes < code.clamp(count, 0, LANES).to(lanes.element)
+    return lanes < code.clamp(code.index(count), 0, LANES).to(lanes.element)
 
 
 def apply(stages: Iterable[Stage], x: Value, index: Sequence[Index], count: Index) -> Value:

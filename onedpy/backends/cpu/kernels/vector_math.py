@@ -59,6 +59,17 @@ class VectorMath:
         half = n >> 1  # 2^n alone may be out of range even though the result is not.
         return (rest + 1.0) * _power_of_two(half) * _power_of_two(n - half)
 
+    def exp_of_negative(self, x: Value) -> Value:
+        """e^x for x ≤ 0, in half the instructions. Results below 2^-126.5 become 0."""
+        fma = self.code.multiply_add
+        x = self.code.max(-BIAS * LN2, x)
+        shifted = fma(x, 1 / LN2, ROUNDER + BIAS)  # Its low bits are the exponent field of 2^n.
+        n = shifted - (ROUNDER + BIAS)
+        r = fma(n, LN2_HIGH - LN2, fma(n, -LN2_HIGH, x))
+        return self._polynomial(r, (1.0, 1.0, *EXP_TERMS)) * (shifted.view(I32) << MANTISSA).view(
+            F32
+        )
+
     def expm1(self, x: Value) -> Value:
         n, rest = self._split_exp(self.code.clamp(x, EXP_SUBNORMAL / 2, EXP_INFINITE))
         half = _power_of_two(n - 1)

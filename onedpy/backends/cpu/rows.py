@@ -1,0 +1,309 @@
+"""The compiled row primitives: which way their vectors run, and how they are cut into tasks."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from onedpy.backends.cpu import reorder
+from onedpy.backends.cpu.kernels import indexed, statistics, top_k
+from onedpy.backends.cpu.kernels.tensor import LANES, Fields
+from onedpy.backends.cpu.kernels.walk import MAX_BLOCK_ROWS, Walk, emit_rows
+from onedpy.backends.cpu.steps import (
+    NONTEMPORAL_BYTES,
+    TASK_ELEMENTS,
+    Compiled,
+    P,
+    Parallel,
+    Recipe,
+    by_stride,
+    partition,
+    useful_threads,
+)
+from onedpy.execution.implementation import Step, require
+from onedpy.jit.code import CACHE_LINE
+from onedpy.jit.isa import Isa
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dtypes import DataType
+from onedpy.memory.layout import Tag, ceil_div, round_up
+from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives.heads import Rotary
+from onedpy.primitives.indexing import Gather, Scatter, TopK
+from onedpy.primitives.operand import Operand
+from onedpy.primitives.problem import Arithmetic
+from onedpy.primitives.rows import Norm, Reduction, Rows, Softmax
+from onedpy.symbolic import smallest
+
+LENGTHWISE_ELEMENTS = 1 << 11  # A block of whole rows stays in the L1 cache.
+ABREAST_ELEMENTS = 1 << 16  # A block of rows abreast is wide, and stays in the L2 cache.
+ABREAST_PIECE = 256  # A reduction cuts rows that lie abreast into pieces of at least this length.
+MAX_PIECES = 64
+SHORTEST_CHUNK = 256  # Top-k cuts a row into chunks of at least this length.
+
+
+class Tiling:
+    """The walk over a tensor's rows, its boxes, and the numbers that its kernel reads.
+
+    `extents` has one more axis than the tensor, of extent 1, so that some axis is not a row's.
+    """
+
+    def __init__(
+        self, isa: Isa, desc: MemoryDesc, axes: Sequence[int], *, may_be_abreast: bool = False
+    ) -> None:
+        self.extents, order = [*desc.dims, 1], (desc.rank, *by_stride(desc))
+        across = [d for d in order if d not in axes][-1]
+        own = [d for d in order if d in axes and desc.dims[d] > 1] or [*axes, desc.rank][:1]
+        along = across if (may_be_abreast and order[-1] == across) or not axes else own[-1]
+        self.walk = Walk(isa, order, tuple(own), across, along)
+        self.is_abreast = along == across
+        self.fields = Fields(length=math.prod(desc.dims[d] for d in axes))
+        self.pieces: dict[int, int] = {}
+        """The length of a box along an axis, if that is not the whole of a row."""
+
+    @staticmethod
+    def of_rows(isa: Isa, problem: Rows, src: Operand, others: Iterable[Operand]) -> Tiling:
+        """Rows that lie abreast are summed in another order, and one row alone never does."""
+        tiling = Tiling(isa, src.desc, problem.axes, may_be_abreast=not problem.batch_invariant)
+        tiling.merge((src, *others))
+        return tiling
+
+    def merge(self, operands: Sequence[Operand]) -> None:
+        """Join the axes that are one run in every operand: the inner one's index just goes on."""
+        extents, axes = self.extents, self.walk.axes
+
+        def is_one_run(operand: Operand, outer: int, inner: int) -> bool:
+            strides = [operand.desc.axes[d].stride * operand.varies(d) for d in (outer, inner)]
+            is_plain = all(
+                operand.group(d) == 1 and not operand.desc.axes[d].blocks for d in (outer, inner)
+            )
+            return is_plain and strides[0] == strides[1] * extents[inner]
+
+        order = [d for d in self.walk.order if extents[d] > 1]
+        inner = order.pop() if order else 0
+        for d in reversed(order):
+            if (d in axes) == (inner in axes) and all(is_one_run(o, d, inner) for o in operands):
+                extents[d], extents[inner] = 1, extents[d] * extents[inner]
+            else:
+                inner = d
+        self.walk = self.walk._replace(axes=tuple(d for d in axes if extents[d] > 1) or axes)
+
+    @property
+    def box(self) -> dict[int, int]:
+        """A box's extents along the axes of a row."""
+        return {d: self.extents[d] for d in self.walk.axes} | self.pieces
+
+    @property
+    def block_rows(self) -> int:
+        length = math.prod(self.box.values())
+        if self.is_abreast:
+            return smallest(round_up(ceil_div(ABREAST_ELEMENTS, length), LANES), MAX_BLOCK_ROWS)
+        return ceil_div(LENGTHWISE_ELEMENTS, round_up(length, LANES))
+
+    @property
+    def threads(self) -> int:
+        return useful_threads(math.prod(self.extents), TASK_ELEMENTS)
+
+    def without_sizes(self, part: Any, *, is_aligned: bool = True) -> Any:
+        return self.fields.without_sizes(part, self._axis(self.walk.along), is_aligned=is_aligned)
+
+    def by_row(self, part: Any) -> Any:
+        """As `without_sizes`, for the operands that have one element for each row."""
+        return self.fields.without_sizes(
+            part, self._axis(self.walk.across), is_aligned=self.is_abreast
+        )
+
+    def step(
+        self,
+        outputs: Iterable[Operand],
+        kernel: Callable[..., None],
+        *arguments: Hashable,
+        in_order: bool = False,
+        scratch: str | None = None,
+    ) -> Step:
+        box, rows, fields = self.box, self.block_rows, self.fields
+        blocks = ceil_div(TASK_ELEMENTS, rows * math.prod(box.values()))
+        tasks = partition(fields, self.extents, box | {self.walk.across: blocks * rows})
+        fields |= {f"extent{d}": n for d, n in enumerate(self.extents)}
+        descs = [output.desc for output in outputs]
+        fields.update(block_rows=rows, is_nontemporal=descs[0].size >= NONTEMPORAL_BYTES)
+        is_serial = in_order or any(map(self._shares_bytes, descs))
+        task: Recipe = emit_rows, self.walk, kernel, *arguments
+        return Parallel(task, tasks, 1 if is_serial else self.threads, fields, scratch=scratch)
+
+    def _axis(self, axis: int) -> int:
+        """No operand has the extra axis, and a vector along it has one lane."""
+        return axis % (len(self.extents) - 1)
+
+    def _shares_bytes(self, desc: MemoryDesc) -> bool:
+        """Whether two tasks might write to the halves of one byte."""
+        others = (d for d in range(desc.rank) if d != self.walk.along)
+        factors = (factor for d in others for factor in desc.axes[d].factors(desc.dims[d]))
+        return desc.dtype.bits == 4 and any(factor.stride % 2 for factor in factors)
+
+
+class CompiledRows(Compiled[P]):
+    """A row kernel, and then a reorder if dst has padding, or scales that it cannot find."""
+
+    finds_scales: ClassVar[bool] = True
+
+    def schedule(self, problem: P, scratch: Scratchpad) -> Sequence[Step]:
+        if problem.dst.desc.is_padded or (problem.dynamic and not self.has_own_scales(problem)):
+            problem, rest = problem.through_rows(scratch)
+            return [*self.steps(problem, scratch), *reorder.steps(self.isa, rest)]
+        return self.steps(problem, scratch)
+
+    @abstractmethod
+    def steps(self, problem: P, scratch: Scratchpad) -> Sequence[Step]:
+        """The steps for a dst that the kernel can write."""
+
+    def tiling(self, problem: P) -> Tiling:
+        return Tiling(self.isa, problem.dst.desc, [problem.dst.desc.rank - 1])
+
+    def has_own_scales(self, problem: P) -> bool:
+        """Whether each group of the dynamic scales is a row, or whole vectors of one row."""
+        scales, tiling = problem.dst.scales, self.tiling(problem)
+        if not (self.finds_scales and scales) or scales.desc.is_padded or tiling.is_abreast:
+            return False
+        groups, along = scales.group_extents(problem.dst.desc.dims), tiling.walk.along
+        is_whole = not scales.varies(along) or groups[along] % LANES == 0
+        return is_whole and math.prod(groups) == groups[along]
+
+    def tiling_with_groups(self, problem: P) -> Tiling:
+        tiling = self.tiling(problem)
+        if problem.dynamic and (scales := problem.dst.scales):
+            tiling.fields["group"] = scales.group_extents(problem.dst.desc.dims)[tiling.walk.along]
+        return tiling
+
+
+class CompiledNorm(CompiledRows[Norm]):
+    def tiling(self, problem: Norm) -> Tiling:
+        return Tiling.of_rows(self.isa, problem, problem.src.data, problem.operands)
+
+    def steps(self, problem: Norm, scratch: Scratchpad) -> Sequence[Step]:
+        sums, tiling = problem.residual_dst, self.tiling_with_groups(problem)
+        require(not (sums and sums.desc.is_padded), "residual_dst is padded")
+        return [tiling.step(problem.outputs, statistics.norm, tiling.without_sizes(problem))]
+
+
+class CompiledSoftmax(CompiledRows[Softmax]):
+    def tiling(self, problem: Softmax) -> Tiling:
+        return Tiling.of_rows(self.isa, problem, problem.src.data, problem.operands)
+
+    def steps(self, problem: Softmax, scratch: Scratchpad) -> Sequence[Step]:
+        tiling, powers = self.tiling_with_groups(problem), None
+        if not problem.log:
+            # This bounds a block's elements, and unlike their number it grows with the length.
+            if tiling.is_abreast:
+                elements = ABREAST_ELEMENTS + LANES * problem.length
+            else:
+                elements = LENGTHWISE_ELEMENTS + round_up(problem.length, LANES)
+            size = tiling.fields["thread_bytes"] = 4 * elements + CACHE_LINE
+            powers = scratch.book("powers", tiling.threads * size)
+        kernel = statistics.softmax, tiling.without_sizes(problem)
+        return [tiling.step(problem.outputs, *kernel, scratch=powers)]
+
+
+class CompiledReduction(CompiledRows[Reduction]):
+    """Long rows are cut into pieces, which threads share and which bound the rounding error."""
+
+    finds_scales = False
+
+    def steps(self, problem: Reduction, scratch: Scratchpad) -> Sequence[Step]:
+        tiling = Tiling.of_rows(self.isa, problem, problem.src.data, problem.operands)
+        is_large = problem.count * problem.length > TASK_ELEMENTS
+        most = smallest(problem.length // ABREAST_PIECE, MAX_PIECES) if is_large else 0
+        dtype = DataType.s64 if problem.arithmetic is Arithmetic.INTEGER else DataType.f32
+        # Room is booked for rows abreast, so that it does not depend on the walk.
+        name = scratch.book("partials", dtype.nbytes(most * problem.count))
+        wanted = most if tiling.is_abreast else smallest(problem.length // TASK_ELEMENTS, most)
+        if wanted < 2:
+            return [tiling.step(problem.outputs, statistics.reduction, self._bare(tiling, problem))]
+
+        walk, extents = tiling.walk, tiling.extents
+        longest = max(walk.axes, key=extents.__getitem__)
+        axis = next((d for d in walk.axes if extents[d] >= wanted), longest)
+        piece = round_up(ceil_div(extents[axis], wanted), LANES if axis == walk.along else 1)
+        tiling.pieces[axis], dims = piece, list(problem.dst.desc.dims)
+        dims[axis] = ceil_div(extents[axis], piece)
+        order = Tag.plain([axis, *(d for d in walk.order[1:] if d != axis)])
+        partials = Operand(name, MemoryDesc(dims, dtype, order))
+        bare = self._bare(tiling, problem), tiling.by_row(partials)
+        first = tiling.step([partials], statistics.reduction_of_pieces, *bare, axis)
+
+        others = (operand for operand in problem.operands if operand not in problem.src.operands)
+        tiling = Tiling.of_rows(self.isa, problem, partials, others)
+        tiling.fields["length"] = problem.length
+        bare = self._bare(tiling, problem), tiling.without_sizes(partials)
+        return [first, tiling.step(problem.outputs, statistics.reduction, *bare)]
+
+    @staticmethod
+    def _bare(tiling: Tiling, problem: Reduction) -> Reduction:
+        bare: Reduction = replace(tiling.by_row(problem), src=tiling.without_sizes(problem.src))
+        return bare
+
+
+class CompiledGather(CompiledRows[Gather]):
+    def steps(self, problem: Gather, scratch: Scratchpad) -> Sequence[Step]:
+        tiling = self.tiling_with_groups(problem)
+        tiling.fields.update(table_rows=problem.src.desc.dims[-2], choices=problem.indices.dims[1])
+        kernel = indexed.gather_bits if problem.is_copy else indexed.gather
+        return [tiling.step(problem.outputs, kernel, tiling.without_sizes(problem))]
+
+
+class CompiledScatter(CompiledRows[Scatter]):
+    def schedule(self, problem: Scatter, scratch: Scratchpad) -> Sequence[Step]:
+        require(
+            not problem.dynamic or self.has_own_scales(problem),
+            "its scales' groups cut across vectors",
+        )
+        return self.steps(problem, scratch)
+
+    def tiling(self, problem: Scatter) -> Tiling:
+        return Tiling(self.isa, problem.src.desc, [problem.src.desc.rank - 1])
+
+    def steps(self, problem: Scatter, scratch: Scratchpad) -> Sequence[Step]:
+        tiling = self.tiling_with_groups(problem)
+        tiling.fields["table_rows"] = problem.dst.desc.dims[-2]
+        kernel = indexed.scatter, tiling.without_sizes(problem)
+        return [tiling.step(problem.outputs, *kernel, in_order=problem.in_order)]
+
+
+class CompiledRotary(CompiledRows[Rotary]):
+    finds_scales = False
+
+    def steps(self, problem: Rotary, scratch: Scratchpad) -> Sequence[Step]:
+        tiling = self.tiling(problem)
+        rows = problem.cos.dims[-2] if problem.positions else 0
+        tiling.fields.update(pairs=problem.pairs, table_rows=rows)
+        is_aligned = problem.pairs % LANES == 0 and not problem.interleaved
+        bare = tiling.without_sizes(problem, is_aligned=is_aligned)
+        return [tiling.step(problem.outputs, indexed.rotary, bare)]
+
+
+class CompiledTopK(CompiledRows[TopK]):
+    finds_scales = False
+
+    def tiling(self, problem: TopK) -> Tiling:
+        return Tiling(self.isa, problem.src.desc, [problem.src.desc.rank - 1])
+
+    def steps(self, problem: TopK, scratch: Scratchpad) -> Sequence[Step]:
+        is_wide = problem.arithmetic is Arithmetic.INTEGER and problem.src.zero_points
+        require(not is_wide, "integers less their zero points may need more than 32 bits")
+        tiling, length = self.tiling(problem), problem.src.desc.dims[-1]
+        chunk = round_up(ceil_div(length, top_k.MAX_CHUNKS), SHORTEST_CHUNK)
+        tiling.fields.update(k=problem.dst.desc.dims[-1], chunk=chunk)
+        return [tiling.step(problem.outputs, top_k.top_k, tiling.without_sizes(problem))]
+
+
+IMPLEMENTATIONS: dict[str, type[CompiledRows[Any]]] = {
+    Norm.kind: CompiledNorm,
+    Softmax.kind: CompiledSoftmax,
+    Reduction.kind: CompiledReduction,
+    Gather.kind: CompiledGather,
+    Scatter.kind: CompiledScatter,
+    Rotary.kind: CompiledRotary,
+    TopK.kind: CompiledTopK,
+}
