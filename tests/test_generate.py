@@ -85,6 +85,7 @@ def assert_agrees(model, tokens, logits, prompt=PROMPT):
 def test_smollm_gives_transformers_greedy_tokens(example, engine, smollm):
     folder, model = smollm
     prompt = [1, 4093, 198, 4898, 314, 260, 6376, 4461, 47, 2, 198, 1, 520, 9531, 198]
+    prompt = [token % model.config.vocab_size for token in prompt]  # The model may be cut down.
     tokens, logits = generate(example, engine, folder, prompt, 32)
     assert len(tokens) == 32
     assert_agrees(model, tokens, logits, prompt)
