@@ -39,7 +39,6 @@ def test_mb_replaces_the_first_dim():
 @pytest.mark.parametrize(
     ("line", "reason"),
     [
-        ("--eltwise --dir=BWD_D 4x4", "no backward pass"),
         ("--eltwise --alg=abs --alpha=1 4x4", "abs takes no alpha"),
         ("--eltwise --alg=relu_dst --beta=1 4x4", "relu takes no beta"),
         ("--eltwise --alg=clip --alpha=1 4x4", "alpha <= beta"),

@@ -168,6 +168,15 @@ def test_a_large_mean_does_not_cancel_the_variance(engine, n):
     check(engine, LAYER_NORM, f"3x{n}", data={"src": F32.convert(normal((3, n), 2000))})
 
 
+@named(norm=LAYER_NORM, softmax=SOFTMAX, mean=Reduction("f32:f32", alg="mean", runtime="a"))
+@pytest.mark.parametrize("layouts", ["ab:ab", "ba:ba"])
+def test_a_long_sum_of_few_distinct_values_does_not_drift(engine, case, layouts):
+    # Their roundings all go one way, so one running total would lose three digits.
+    src = F32.convert(0.1 + 0.7 * (normal((17, 20000)) > 0))
+    shape = "17x20000:17x1" if isinstance(case, Reduction) else "17x20000"
+    check(engine, case.but(layouts=layouts), shape, data={"src": src})
+
+
 @named(norm=LAYER_NORM, rms=RMS_NORM)
 def test_an_outlier_at_either_end_of_a_row_counts(engine, case):
     for n in (255, 8201, 70000):

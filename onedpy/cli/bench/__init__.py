@@ -24,7 +24,7 @@ from onedpy.cli.bench.table import Table
 from onedpy.cli.bench.words import BadInput, Lists
 from onedpy.cli.bench.workers import run_in_workers
 
-_USAGE = f"onedpy bench --{'|--'.join(DRIVERS)} [--engine=KIND] [--mode=C|P] FLAGS PROBLEM..."
+_USAGE = "onedpy bench --DRIVER [--engine=KIND] [--mode=C|P] FLAGS PROBLEM..."
 _DESCRIPTION = """\
 Check (--mode=C) or time (--mode=P) problems in the syntax of oneDNN's benchdnn,
 from the command line or --batch=FILE. A flag applies to the problems after it,
@@ -34,7 +34,7 @@ until --reset. For example:
 
 
 def _flag_summary() -> str:
-    groups = {name.capitalize(): driver.flags for name, driver in DRIVERS.items()}
+    groups = {f"--{name}'s": driver.flags for name, driver in DRIVERS.items()}
     groups = {"Common": COMMON, "Every driver's": SHARED, **groups}
     lines = (f"{title} flags: --{' --'.join(names)}" for title, names in groups.items())
     return "\n\n".join(textwrap.fill(line, 80, break_on_hyphens=False) for line in lines)

@@ -141,13 +141,13 @@ def optional_type(text: str) -> Format | None:
 def direction(text: str) -> str:
     forward, backward = ("FWD_D", "FWD_I", "FWD_B"), ("BWD_D", "BWD_W", "BWD_WB", "BWD_DW")
     if _choice(text.upper(), forward + backward) in backward:
-        raise Skip(f"--dir={text}: onedpy has no backward pass")
+        raise LeftOut("the backward pass")
     return text.upper()
 
 
 def _algorithm_name(text: str) -> str:
     """The `_dst` variant of a function differs from it only in the backward pass."""
-    return re.sub(r"^(eltwise|binary)_|_(dst|use_dst_for_bwd)$", "", text.lower())
+    return re.sub(r"^(eltwise|binary|reduction)_|_(dst|use_dst_for_bwd)$", "", text.lower())
 
 
 def algorithm(choices: Collection[str]) -> Callable[[str], str]:

@@ -8,7 +8,7 @@ from typing import ClassVar
 import onedpy as od
 from onedpy.cli.bench.fill import DST_SCALES, INPUT_SCALES, OPERANDS, ZERO_POINTS, Filler, Values
 from onedpy.cli.bench.flags import Case, Flag
-from onedpy.cli.bench.grammar import Dims, PostOp, Quantization, Skip
+from onedpy.cli.bench.grammar import Dims, Operand, PostOp, Quantization, Skip
 from onedpy.cli.bench.tensor import Tensor, mask_of, masked
 from onedpy.cli.reference import pipeline
 from onedpy.cli.reference.interval import Interval
@@ -37,6 +37,8 @@ class Problem(ABC):
     """The driver's own flags. Every driver also has `flags.COMMON` and `flags.SHARED`."""
     trusted_share: ClassVar[float] = 0.1
     """A case is mistrusted unless this share of its results is defined and not zero."""
+    scales_result: ClassVar[bool] = False
+    """Whether oneDNN's src scale multiplies the result, so that it becomes the first post-op."""
 
     @staticmethod
     @abstractmethod
@@ -55,7 +57,7 @@ class Problem(ABC):
 
     @abstractmethod
     def fill(self, filler: Filler) -> None:
-        """Fill the primitive's own inputs. Any sum over them must be exact in f32."""
+        """Fill the primitive's own inputs. Sums must be exact, unless `reference` bounds them."""
 
     @abstractmethod
     def reference(self, pipeline: Pipeline) -> Interval:
@@ -87,7 +89,10 @@ class Problem(ABC):
             self.tensors["dst"] = replace(self.tensors["dst"], tag="abx")
         for kind in ("scales", "zero-points"):
             for owner, quantization in case[f"attr-{kind}"].items():
-                self._add_parameter(owner, kind.replace("-", "_"), quantization)
+                if self.scales_result and (owner, kind) == ("src", "scales"):
+                    self.post_ops.insert(0, _multiplication(quantization))
+                else:
+                    self._add_parameter(owner, kind.replace("-", "_"), quantization)
         for index, op in enumerate(self.post_ops):
             self._add_operands(index, op)
 
@@ -167,3 +172,9 @@ class Problem(ABC):
             mask = self.operand_mask(op, operand.policy)
             dims, runtime = masked(dst.dims, mask), dst.runtime & mask
             self.tensors[name] = Tensor(dims, operand.format, operand.tag, operand.strides, runtime)
+
+
+def _multiplication(scales: Quantization) -> PostOp:
+    if scales.value is None:
+        return PostOp("binary", "mul", operands=(Operand(scales.format, scales.policy),))
+    return PostOp("eltwise", "linear", scales.value)

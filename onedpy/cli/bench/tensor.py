@@ -1,7 +1,7 @@
 """A tensor of a problem, and the masks that say which of its dims another tensor shares."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onedpy as od
 from onedpy.cli.bench.grammar import Dims
@@ -43,6 +43,11 @@ class Tensor:
     def is_any(self) -> bool:
         """Whether the implementation chooses the layout."""
         return self.tag == "any" and not self.strides
+
+    def transposed(self) -> "Tensor":
+        """The same bytes, with the last two dims swapped."""
+        desc = self.desc().mT
+        return replace(self, dims=desc.dims, tag=self.tag if self.is_any else str(desc.tag))
 
     def desc(self, *, at_creation: bool = False) -> od.MemoryDesc:
         hidden = self.runtime if at_creation else 0

@@ -65,7 +65,8 @@ class Integer(Format):
         return np.asarray(np.clip(whole, self.lowest, self.largest) + 0.0)  # −0 + 0 is +0
 
     def encode(self, values: ArrayLike) -> Array:
-        return np.asarray(values).astype(np.int64).astype(self.code_type) & (2**self.bits - 1)
+        codes = np.asarray(values).astype(np.int64).astype(self.code_type)
+        return np.asarray(codes & self.code_type.type(2**self.bits - 1))
 
     def decode(self, codes: Array) -> Array:
         values = np.asarray(codes, np.float64)

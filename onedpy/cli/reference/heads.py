@@ -10,6 +10,7 @@ from onedpy.cli.reference.pipeline import Pipeline
 from onedpy.cli.reference.tolerance import FUNCTION_ULPS, sum_ulps
 
 _SCORES_AT_ONCE = 1 << 18
+_DEVIATIONS = 4  # of errors that are each at their bound, which is about 9 of real roundings
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,12 @@ class Attention:
         query = self.pipeline.formats["query"]
         return query.epsilon if self.has_matrix_units and query.bits == 16 else 0.0
 
+    def _cache_ulp(self, name: str) -> float:
+        """The error of bringing the key or the value, and its scale, to the query's type."""
+        formats = self.pipeline.formats
+        fits = formats[name].bits <= 8 or formats[name] == formats["query"]
+        return 0.0 if fits and f"{name}_scales" not in formats else self._narrow_ulp
+
     def _read(self, name: str, *at: int | slice | Array) -> tuple[Array, Array]:
         """Some rows of a tensor, dequantised, and a bound on each element's error."""
         pipeline, stored = self.pipeline, self.pipeline.data[name]
@@ -59,12 +66,8 @@ class Attention:
             for found in [pipeline.parameter(f"{name}_{kind}", stored.shape)]
         )
         x = (stored[at].astype(np.float64) - zero_points) * scales
-        is_converted = f"{name}_scales" in pipeline.data or (
-            pipeline.formats[name].bits > 8 and pipeline.formats[name] != pipeline.formats["query"]
-        )
         # Zero points may be applied as a correction after the sum, so they count in full.
-        error = 2 * pipeline.ulp * (np.abs(x) + np.abs(zero_points * scales))
-        return x, error + is_converted * self._narrow_ulp * np.abs(x)
+        return x, 2 * pipeline.ulp * (np.abs(x) + np.abs(zero_points * scales))
 
     def _scores(
         self, at: tuple[int, Array, Array], key: tuple[Array, Array]
@@ -76,6 +79,9 @@ class Attention:
         scores = scale * (q @ k.T)
         error = np.abs(q) @ k_error.T + (q_error + sum_ulps(size) * ulp * np.abs(q)) @ np.abs(k).T
         error *= abs(scale)
+        if rounding := self._cache_ulp("key") / 2:  # of a key's scale, and of each of its elements
+            spread = _DEVIATIONS * abs(scale) * np.sqrt(q**2 @ k.T**2)
+            error += rounding * (np.abs(scores) + spread)
         if self.softcap:
             scores = self.softcap * np.tanh(scores / self.softcap)
             # Kernels for 16-bit types may use the hardware's tanh, which has f16's precision.
@@ -103,12 +109,15 @@ class Attention:
         total[total == 0] = np.inf  # A query that sees no key gives zeros.
         y = weights @ v / total
 
-        # Each weight has an error, which reaches the result directly and through the total.
         score_error += (FUNCTION_ULPS + sum_ulps(len(v)) + 2 * np.abs(largest)) * ulp
-        slack = np.where(weights > 0, weights * (np.expm1(score_error) + self._narrow_ulp / 2), 0)
+        score_error += self._narrow_ulp / 2 + self._cache_ulp("value")
+        slack = np.where(weights > 0, weights * np.expm1(score_error), 0)
         if self._narrow_ulp:  # The least weights are subnormal in f16.
             slack += (weights > 0) * self.pipeline.formats["query"].smallest / 2
-        error = slack @ np.abs(v) + np.abs(y) * slack.sum(1, keepdims=True) + weights @ v_error
+        # What the weights' errors have in common scales the sum and the total. The rest goes either
+        # way, so it adds up as a root of squares.
+        common = 2 * np.abs(y) * slack.sum(1, keepdims=True)
+        error = common + _DEVIATIONS * np.sqrt(slack**2 @ v**2) + weights @ v_error
         return y, error / total
 
 
