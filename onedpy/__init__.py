@@ -1,6 +1,6 @@
 """oneDNN's programming model in Python: quantised, fused primitives on the CPU and on GPUs.
 
-`matmul`, `quantize`, `dequantize` and `reorder` each do a whole job in one call, on arrays:
+`matmul`, `quantize`, `rms_norm`, `attention` and their like do a whole job in one call, on arrays:
 
 >>> import numpy as np, onedpy as od
 >>> od.matmul(np.ones((1, 4), "i1"), np.ones((4, 2), "i1"), scales={"src": 0.5})
@@ -15,7 +15,25 @@ from onedpy.execution.descriptor import PrimitiveDesc
 from onedpy.execution.primitive import Primitive
 from onedpy.execution.recording import Recording
 from onedpy.execution.stream import Event, InteropHandle, Stream
-from onedpy.functional import dequantize, matmul, quantize, reorder
+from onedpy.functional import (
+    argmax,
+    attention,
+    binary,
+    dequantize,
+    eltwise,
+    gather,
+    layer_norm,
+    log_softmax,
+    matmul,
+    quantize,
+    reduce,
+    reorder,
+    rms_norm,
+    rotary,
+    scatter,
+    softmax,
+    top_k,
+)
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import RUNTIME
@@ -65,25 +83,38 @@ __all__ = [
     "Sum",
     "Unimplemented",
     "ZeroPoints",
+    "argmax",
+    "attention",
     "attention_pd",
+    "binary",
     "binary_pd",
     "dequantize",
+    "eltwise",
     "eltwise_pd",
     "engines",
+    "gather",
     "gather_pd",
     "get_num_threads",
     "grouped_matmul_pd",
+    "layer_norm",
     "layer_norm_pd",
+    "log_softmax",
     "matmul",
     "matmul_pd",
     "quantize",
+    "reduce",
     "reduction_pd",
     "reorder",
     "reorder_pd",
+    "rms_norm",
+    "rotary",
     "rotary_pd",
     "route_pd",
+    "scatter",
     "scatter_pd",
     "set_num_threads",
+    "softmax",
     "softmax_pd",
+    "top_k",
     "top_k_pd",
 ]

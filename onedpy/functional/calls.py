@@ -20,7 +20,7 @@ from onedpy.execution.shapes import ShapeCache
 from onedpy.functional.frameworks import MEMORIES, NUMPY, PYTORCH, Framework, framework_of
 from onedpy.functional.guards import GuardedCalls, TensorCall
 from onedpy.functional.plans import CallPlan, plan_call
-from onedpy.functional.requests import Request
+from onedpy.functional.requests import INDICES, VALUES, Request, written
 from onedpy.memory import arrays, dlpack
 from onedpy.memory.arrays import Signature
 from onedpy.memory.dtypes import DataType
@@ -29,6 +29,8 @@ from onedpy.runtime.engine import Engine
 
 MAX_PLANS = 2048
 PARAMETERS = ("_scales", "_zero_points")
+ROW_MAJOR = (*PARAMETERS, "indices", "factors", "key_lengths")
+"""The endings of the arguments that are copied if they are in any other layout."""
 
 _plans: BoundedCache[Hashable, CallPlan] = BoundedCache(MAX_PLANS)
 _shapes = ShapeCache()
@@ -42,15 +44,19 @@ def call(request: Request, given: dict[str, Any]) -> Sequence[Any]:
         from onedpy.functional import torch_op
 
         return torch_op.traced_call(request, given)
-    return run(request, given)
+    try:
+        return run(request, given)
+    except TypeError:
+        _require_hashable(request)
+        raise
 
 
 def run(request: Request, given: dict[str, Any]) -> Sequence[Any]:
     """`call`, where nothing is being traced."""
-    if framework_of(given["src"]) is PYTORCH and (key := _tensor_key(request, given)):
+    if framework_of(next(iter(given.values()))) is PYTORCH and (key := _tensor_key(request, given)):
         repeated = _tensor_calls.repeat(key, given.values())
         if repeated is not None:
-            return repeated
+            return [*_written(request, given), *repeated] if "dst" in given else repeated
     leader, engine = _leader(given)
     if (results := _launch(request, leader, engine, given, is_prepared=False)) is not None:
         return results
@@ -58,10 +64,26 @@ def run(request: Request, given: dict[str, Any]) -> Sequence[Any]:
     ready = {name: _prepared(name, request, given, leader, engine) for name in given}
     results = _launch(request, leader, engine, ready, is_prepared=True)
     assert results is not None
-    if "dst" in given and ready["dst"] is not given["dst"]:
-        given["dst"][...] = ready["dst"]
-        return [given["dst"]]
-    return results
+    outputs = written(request, given)
+    for name in outputs:
+        if ready[name] is not given[name]:
+            given[name][...] = ready[name]
+    return [*(given[name] for name in outputs), *results[len(outputs) :]]
+
+
+def _require_hashable(request: Request) -> None:
+    """Options are checked when a call is planned, which one that cannot be a key never reaches."""
+    for name, value in request._asdict().items():
+        if not isinstance(value, Hashable):
+            raise InvalidArgument(f"{name} must be a single value, not {value!r}") from None
+
+
+def _written(request: Request, given: Mapping[str, Any]) -> list[Any]:
+    """The outputs that were given, once autograd has been told that they have changed."""
+    outputs = [given[name] for name in written(request, given)]
+    for output in outputs:
+        arrays.note_write(output)
+    return outputs
 
 
 def _tensor_key(request: Request, given: Mapping[str, Any]) -> Hashable:
@@ -70,7 +92,7 @@ def _tensor_key(request: Request, given: Mapping[str, Any]) -> Hashable:
     if torch.autograd.forward_ad._current_level >= 0:
         return None
     try:
-        return request, *given, *map(torch.Tensor.shape.__get__, given.values())
+        return type(request), request, *given, *map(torch.Tensor.shape.__get__, given.values())
     except (TypeError, RuntimeError):  # A value is no tensor, or is a nested one.
         return None
 
@@ -114,7 +136,7 @@ def _launch(
 
     device = engine.device
     misalignments = [slot % device.alignment for slot in slots]
-    key = (request, leader, *given, *misalignments, *signatures)
+    key = (type(request), request, leader, *given, *misalignments, *signatures)
     plan = _plans.get(key)
     if plan is None:
         if not is_prepared and not all(_is_ready(name, given[name], engine) for name in given):
@@ -124,13 +146,11 @@ def _launch(
         )
     executable, allocators, allocate_scratch, hazards, number_types, _ = plan
 
-    allocates_tensors = leader is PYTORCH and {framework for _, framework in allocators} == {
-        PYTORCH
-    }
+    allocates_tensors = leader is PYTORCH and all(maker is PYTORCH for _, maker in allocators)
     if allocates_tensors and not is_prepared and (tensor_key := _tensor_key(request, given)):
         makers = tuple(allocate for allocate, _ in allocators)
         repeatable = TensorCall(executable, makers, allocate_scratch, device)
-        _tensor_calls.add(tensor_key, given.values(), repeatable)
+        _tensor_calls.add(tensor_key, given.values(), repeatable, hazards)
 
     for hazard in hazards:
         output, other, low, high, _ = hazard
@@ -152,12 +172,9 @@ def _launch(
         scratch = allocate_scratch()
         executable.run(leader.native_stream(engine), leader.address(scratch), *slots)
 
-    if not allocators:
-        arrays.note_write(given["dst"])
-        return [given["dst"]]
-    if leader.has_streams:
-        return results
-    return [framework.result(r) for r, (_, framework) in zip(results, allocators, strict=True)]
+    if not leader.has_streams:
+        results = [maker.result(r) for r, (_, maker) in zip(results, allocators, strict=True)]
+    return [*_written(request, given), *results] if "dst" in given else results
 
 
 def _find_plan(
@@ -169,7 +186,8 @@ def _find_plan(
     signatures: Sequence[Signature],
 ) -> CallPlan:
     plan = partial(plan_call, request, leader, engine, dict(zip(given, misalignments, strict=True)))
-    return _shapes.find_by_signatures((request, leader, *given, *misalignments), signatures, plan)
+    key = type(request), request, leader, *given, *misalignments
+    return _shapes.find_by_signatures(key, signatures, plan)
 
 
 def _submit(
@@ -205,7 +223,7 @@ def _is_ready(name: str, value: Any, engine: Engine) -> bool:
 def _converted(name: str, array: Any, framework: Framework) -> Any:
     if name.endswith("_zero_points"):
         array = framework.narrowed(framework.shareable(array, row_major=True))
-    array = framework.shareable(array, row_major=name.endswith(PARAMETERS))
+    array = framework.shareable(array, row_major=name.endswith(ROW_MAJOR))
     if framework is NUMPY and array.dtype.kind == "V" and DataType.of(array.dtype).bits == 4:
         if name == "dst":
             raise InvalidArgument("it must be a Memory, or an array of 8 bits or more")
@@ -217,20 +235,20 @@ def _prepared(
     name: str, request: Request, given: Mapping[str, Any], leader: Framework, engine: Engine
 ) -> Any:
     """An argument as a number for a slot, or as a tensor that a descriptor can describe."""
-    value = given[name]
+    value, is_output = given[name], name in written(request, given)
     try:
         if framework := framework_of(value):
             if (own := framework.engine(value)) is not engine:
                 raise InvalidArgument(f"it is on {own}, but other arrays are on {engine}")
-            if name == "dst" and not getattr(getattr(value, "flags", None), "writeable", True):
+            if is_output and not getattr(getattr(value, "flags", None), "writeable", True):
                 raise InvalidArgument("it is read-only, but is to be written")
             return _converted(name, value, framework)
         if name.endswith(PARAMETERS) and is_number(value):
             return value
         if hasattr(value, "__dlpack__"):
-            is_local = name == "dst" or dlpack.device_of(value) == engine.device.dlpack_device
+            is_local = is_output or dlpack.device_of(value) == engine.device.dlpack_device
             return value if is_local else Memory.from_array(value, engine)
-        if name == "dst" or not (is_number(value) or isinstance(value, list | tuple)):
+        if is_output or not (is_number(value) or isinstance(value, list | tuple)):
             raise InvalidArgument(f"expected an array or a Memory, got {type(value).__name__}")
         return leader.from_numpy(_from_python(name, request, given), engine)
     except InvalidArgument as error:
@@ -242,7 +260,11 @@ def _from_python(name: str, request: Request, given: Mapping[str, Any]) -> Any:
     values = arrays.host_numbers(given[name])
     if name.endswith("_zero_points"):
         return NUMPY.narrowed(values)
-    tensors = (given[name] for name in ("src", "weights", "dst") if framework_of(given.get(name)))
+    if name in INDICES:
+        if values.size and values.dtype.kind not in "iu":
+            raise InvalidArgument(f"expected integers, got {values.dtype}")
+        return values.astype(INDICES[name])
+    tensors = (given[name] for name in VALUES if framework_of(given.get(name)))
     types = [str(t.desc.dtype if isinstance(t, Memory) else t.dtype) for t in tensors]
     wants_doubles = request.dtype is not None and DataType.of(request.dtype) is DataType.f64
     if wants_doubles or not types or any(dtype.endswith(("f64", "float64")) for dtype in types):

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Hashable
 from typing import Any, NamedTuple
 
 from onedpy.concurrency import BoundedCache
+from onedpy.execution.arguments import Hazard
 from onedpy.execution.linker import Executable
 from onedpy.memory.arrays import span_of
 from onedpy.runtime.device import Device
@@ -22,7 +23,7 @@ MAX_VARIANTS = 16
 
 
 class TensorCall(NamedTuple):
-    """An executable whose slots are its input tensors and then its results, which it allocates."""
+    """An executable whose slots are the given tensors and then the results that it allocates."""
 
     executable: Executable
     allocators: tuple[Callable[[], Any], ...]
@@ -36,11 +37,11 @@ class TensorCall(NamedTuple):
         for allocate in allocators:
             results.append(result := allocate())
             slots.append(result.data_ptr())
-        scratch = result if allocate_scratch is None else allocate_scratch()
+        scratch = None if allocate_scratch is None else allocate_scratch()
         stream = 0
         if not device.is_synchronous:
             stream = sys.modules["torch"]._C._cuda_getCurrentRawStream(device.index)
-        executable.run(stream, scratch.data_ptr(), *slots)
+        executable.run(stream, 0 if scratch is None else scratch.data_ptr(), *slots)
         return results
 
 
@@ -50,6 +51,7 @@ class _Variant(NamedTuple):
     """The bytes from each tensor's address to the end of its last element."""
     alignment: int
     requires_grad: bool
+    hazards: tuple[Hazard, ...]
     run: Callable[[list[int]], list[Any]]
 
 
@@ -69,7 +71,7 @@ class GuardedCalls:
                 break
         else:
             return None
-        _, spans, alignment, requires_grad, run = variant
+        _, spans, alignment, requires_grad, hazards, run = variant
         if requires_grad and sys.modules["torch"].is_grad_enabled():
             return None
         addresses: list[int] = []
@@ -80,9 +82,18 @@ class GuardedCalls:
             if address % alignment or end > storage.data_ptr() + storage.nbytes():
                 return None
             addresses.append(address)
+        for output, other, low, high, _ in hazards:
+            if low < addresses[other] - addresses[output] < high:
+                return None
         return run(addresses)
 
-    def add(self, key: Hashable, tensors: Collection[Any], call: TensorCall) -> None:
+    def add(
+        self,
+        key: Hashable,
+        tensors: Collection[Any],
+        call: TensorCall,
+        hazards: tuple[Hazard, ...] = (),
+    ) -> None:
         """Keep the call that was planned for these values, if all are plain, aligned tensors."""
         torch, alignment = sys.modules["torch"], call.device.alignment
         spans, requires_grad = [], False
@@ -97,5 +108,5 @@ class GuardedCalls:
         )
         if not guards.check(*tensors):  # The guards never pass one tensor that is given twice.
             return
-        variant = _Variant(guards.check, tuple(spans), alignment, requires_grad, call.run)
+        variant = _Variant(guards.check, tuple(spans), alignment, requires_grad, hazards, call.run)
         self._variants.add(key, (variant, *self._variants.get(key, ()))[:MAX_VARIANTS])

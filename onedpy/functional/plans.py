@@ -13,7 +13,7 @@ from onedpy.execution.binding import Bound, bind
 from onedpy.execution.linker import Executable, link
 from onedpy.execution.resolved import resolve
 from onedpy.functional.frameworks import MEMORIES, Framework, row_major_strides
-from onedpy.functional.requests import Request, Tensor
+from onedpy.functional.requests import VALUES, Request, Tensor, written
 from onedpy.memory.arrays import Signature
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
@@ -48,22 +48,26 @@ def plan_call(
 ) -> CallPlan:
     """`misalignments` has an entry for each argument, in the order of the signatures."""
     start, device = time.perf_counter(), engine.device
+    outputs = written(request, misalignments)
     bound = {
-        name: arguments.checked(device, name, signature, misalignment, is_output=name == "dst")
+        name: arguments.checked(device, name, signature, misalignment, is_output=name in outputs)
         for (name, misalignment), signature in zip(misalignments.items(), signatures, strict=True)
     }
     hazards_of = bound.copy()
     shapes = {name: tuple(signature[0]) for name, signature in zip(bound, signatures, strict=True)}
     descs = {name: argument.desc for name, argument in bound.items() if argument.desc}
     # A number's type is not known yet, and makes no difference to the results'.
-    given = {n: Tensor(shapes[n], descs[n].dtype if n in descs else DataType.f32) for n in bound}
+    given = {name: Tensor((), DataType.f32) for name in bound}
+    given |= {n: Tensor(shapes[n], desc.dtype, None, desc.strides) for n, desc in descs.items()}
     results = request.results(given)
     made = {name: tensor for name, tensor in results.items() if name not in bound}
     for name, tensor in made.items():
-        descs[name] = _desc(*tensor)
+        descs[name] = _desc(tensor.shape, tensor.dtype, tensor.layout)
         bound[name] = Bound(descs[name], Address(name))
-    is_double = any(descs[n].dtype is DataType.f64 for n in ("src", "weights", "dst") if n in descs)
+    is_double = any(descs[n].dtype is DataType.f64 for n in VALUES if n in descs)
     numbers = {name: _number_type(name, is_double) for name in bound if name not in descs}
+    for name in numbers.keys() & outputs:
+        raise InvalidArgument(f"{name} is to be written, so it must be an array or a Memory")
     descs |= {name: MemoryDesc([1], dtype) for name, dtype in numbers.items()}
 
     operation, descs = request.operation({**given, **results}, descs)  # type: ignore[assignment]
@@ -75,6 +79,9 @@ def plan_call(
                 f"tensor's, unless `groups` divides that. Dims align from the last, so one value "
                 f"for each row has dims (rows, 1)"
             )
+    bound |= {
+        name: bound[name]._replace(desc=descs[name]) for name in bound.keys() - numbers.keys()
+    }
     resolved, scratch = resolve(device, operation), Scratchpad()
     executable = link(device, bind(resolved, bound, scratch), tuple(bound), scratch.size)
     if verbose.is_enabled():
@@ -83,7 +90,7 @@ def plan_call(
     size = executable.scratch_size
     return CallPlan(
         executable,
-        tuple(_allocator(leader, engine, *tensor) for tensor in made.values()),
+        tuple(_allocator(leader, engine, tensor) for tensor in made.values()),
         _array_allocator(leader, (size,), (1,), DataType.u8, engine) if size else None,
         arguments.hazards(operation, hazards_of),
         tuple((list(bound).index(name), dtype) for name, dtype in numbers.items()),
@@ -101,14 +108,9 @@ def _desc(shape: tuple[int, ...], dtype: DataType, layout: MemoryDesc | str | No
     return layout if isinstance(layout, MemoryDesc) else MemoryDesc(shape or (1,), dtype, layout)
 
 
-def _allocator(
-    leader: Framework,
-    engine: Engine,
-    shape: tuple[int, ...],
-    dtype: DataType,
-    layout: MemoryDesc | str | None,
-) -> tuple[Allocate, Framework]:
+def _allocator(leader: Framework, engine: Engine, tensor: Tensor) -> tuple[Allocate, Framework]:
     """A result is one of the leader's arrays if such an array can hold it, or else a Memory."""
+    shape, dtype, layout, _ = tensor
     desc = _desc(shape, dtype, layout)
     if desc.strides and not (desc.is_padded or desc.offset) and leader.holds(desc):
         strides = desc.strides[: len(shape)] if layout else row_major_strides(shape)

@@ -25,15 +25,25 @@ def from_torch(tensor):
     )
 
 
+def _torch_on(engine):
+    torch = pytest.importorskip("torch")
+    if engine.kind != "cpu" and not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    return torch
+
+
+@pytest.fixture
+def device(engine):
+    return _torch_on(engine).device(engine.kind)
+
+
 def _library(name, engine):
     if name == "numpy" and engine.kind == "cpu":
         return np.ndarray, np.array, np.array
     if name == "numpy":
         cupy = pytest.importorskip("cupy")
         return cupy.ndarray, cupy.array, cupy.asnumpy
-    torch = pytest.importorskip("torch")
-    if engine.kind != "cpu" and not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
+    torch = _torch_on(engine)
     return torch.Tensor, lambda values: torch.tensor(values.copy(), device=engine.kind), from_torch
 
 

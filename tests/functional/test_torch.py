@@ -12,10 +12,8 @@ pytestmark = pytest.mark.engines("cpu", "cuda")
 
 
 @pytest.fixture
-def randn(engine):
-    if engine.kind != "cpu" and not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
-    return lambda *shape: torch.randn(*shape, device=engine.kind)
+def randn(device):
+    return lambda *shape: torch.randn(*shape, device=device)
 
 
 class Layer(torch.nn.Module):

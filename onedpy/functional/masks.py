@@ -1,0 +1,42 @@
+"""Attention's masks and lengths, from the types that users have to those that kernels take.
+
+Each array's own library converts it, without waiting for the device, and a tracer sees that work.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from onedpy.memory import arrays
+from onedpy.primitives.attention import MAX_LENGTH
+
+
+def additive(mask: Any) -> Any:
+    """A mask of booleans as 0 where it is true and −∞ elsewhere. Any other stays as it is."""
+    if arrays.is_tensor(mask):
+        torch = sys.modules["torch"]
+        return torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask
+    if isinstance(mask, (list, tuple)):
+        return additive(arrays.host_numbers(mask)).tolist()
+    if not (_is_like_numpys(mask) and mask.dtype == bool):
+        return mask
+    arrays.require_unmasked(mask)
+    library = "cupy" if arrays.is_cupy(mask) else "jax.numpy" if arrays.is_jax(mask) else "numpy"
+    return sys.modules[library].where(mask, np.float32(0), np.float32(-np.inf))
+
+
+def narrow_lengths(lengths: Any) -> Any:
+    """Lengths of 64 bits as s32. Kernels clamp them in any case, so none is lost."""
+    if arrays.is_tensor(lengths):
+        is_wide = lengths.dtype == sys.modules["torch"].int64
+        return lengths.clamp(0, MAX_LENGTH).int() if is_wide else lengths
+    if _is_like_numpys(lengths) and lengths.dtype == np.int64:
+        return lengths.clip(0, MAX_LENGTH).astype(np.int32)
+    return lengths
+
+
+def _is_like_numpys(value: object) -> bool:
+    return isinstance(value, np.ndarray) or arrays.is_cupy(value) or arrays.is_jax(value)
