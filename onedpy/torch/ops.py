@@ -49,8 +49,8 @@ def _(
 def no_gradient(grad: Tensor, shape: list[int]) -> Tensor:
     """Raises when it runs. torch.compile traces a backward pass even if nobody asks for one."""
     raise RuntimeError(
-        "onedpy's quantised layers are for inference and have no backward pass: detach their "
-        "outputs, or train before quantize_()"
+        "onedpy's quantised layers and attention are for inference and have no backward pass: "
+        "detach their outputs, or train before putting them in the model"
     )
 
 
