@@ -8,6 +8,8 @@ from onedpy.cli.bench import describe
 from onedpy.cli.reference.functions import BINARY, ELTWISE
 
 SHAPE = "9x96:96x40"
+HEADS = "2x4x9x16:2x2x16x21:2x2x21x8"
+LONG_HEADS = "1x2x1100x8:1x1x8x1100:1x1x1100x8"  # Only a sample of its queries is checked in full.
 QUANTIZED = (
     "--dt=u8:s4:bf16 --attr-scales=src:per_tensor:f16:1x32+wei:per_oc+dst:common:2 "
     "--attr-zero-points=src:host_scalar:2:u8+wei:per_ocic:s4:32x1 --bia-dt=f32"
@@ -32,8 +34,16 @@ MX = "--dt=f8_e4m3 --attr-scales=wei:mx:e8m0:32x1+dst:mx:e8m0:1x32"
         "--attr-post-ops=mul:s8:per_oc 3x15x7",
         "--binary --sdt=u8:bf16 --ddt=f16 --alg=DIV --stag=axb:any --strides=::99x9x1 "
         "--attr-scales=src:common:0.3+src1:common:0.7 --attr-post-ops=sum:0.25 5x1x7:1x9x7",
+        "--softmax --sdt=s8 --ddt=u8 --stag=axb --attr-scales=src:common:64+dst:common:0.5 "
+        "--attr-post-ops=add:f32:per_oc 2x19x7",
+        "--lnorm --dt=bf16 --tag=bac --stat_tag=ba --ss_dt=f16 --flags=GCH --inplace=true 3x5x70",
+        "--reduction --sdt=f16 --alg=norm_lp_max --p=3 --eps=0.5 --attr-post-ops=sum 5x9x7:5x1x7",
+        f"--sdpa --dt=f16 --mask=buffer_2d --scale=div --qtag=acbd {HEADS}",
     ],
-    ids=["chain", "mx", "nvfp4", "runtime", "grouped", "gaps", "reorder", "eltwise", "binary"],
+    ids=[
+        *("chain", "mx", "nvfp4", "runtime", "grouped", "gaps", "reorder", "eltwise", "binary"),
+        *("softmax", "lnorm", "reduction", "sdpa"),
+    ],
 )
 def test_right_results_pass(bench, engine, line):
     run = bench(f"--engine={engine.kind} {line}")
@@ -149,6 +159,13 @@ def test_a_nearly_right_function_fails(bench, monkeypatch):
         ("--eltwise --alg=hardswish --alpha=1 --beta=2 9x40", "eltwise_pd", {"beta": 2.0001}),
         ("--binary --alg=GE 9x40:1", "binary_pd", {"alg": "gt"}),
         ("--binary --alg=EQ --sdt=u8 9x40:1", "binary_pd", {"alg": "le"}),
+        ("--softmax 9x9", "softmax_pd", {"axis": 0}),
+        ("--lnorm 9x300", "layer_norm_pd", {"eps": 1 / 15}),
+        ("--lnorm --flags=M 9x300", "layer_norm_pd", {"rms": False}),
+        ("--reduction --alg=norm_lp_sum --p=2 --eps=0.5 9x40:9", "reduction_pd", {"eps": 0.4}),
+        (f"--sdpa --mask=causal_top_left {HEADS}", "attention_pd", {"causal": True}),
+        (f"--sdpa --scale=mul {HEADS}", "attention_pd", {"scale": None}),
+        (f"--sdpa --mask=causal_top_left {LONG_HEADS}", "attention_pd", {"window": 1090}),
     ],
 )
 def test_a_nearly_right_primitive_fails(bench, monkeypatch, line, factory, mistake):
@@ -162,6 +179,16 @@ def test_an_ignored_scale_of_a_binary_fails(bench, sabotage, name):
     sabotage(before=lambda args: args[name].write(np.ones((1, 1))))
     run = bench("--binary --attr-scales=src:common:0.5+src1:common:0.25 9x40:1x40")
     assert_fails(run, "wrong; dst[")
+
+
+def test_a_query_outside_the_sample_must_still_be_written(bench, sabotage):
+    def spoil(args):
+        dst = args["dst"].numpy()
+        dst[:, :, 1:-1] = np.nan
+        args["dst"].write(dst)
+
+    sabotage(after=spoil)
+    assert_fails(bench(f"--sdpa {LONG_HEADS}"), f"{2 * 1098 * 8} of {2 * 1100 * 8} wrong")
 
 
 def test_an_unwritten_dst_fails(bench, monkeypatch):

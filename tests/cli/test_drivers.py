@@ -1,4 +1,4 @@
-"""What --eltwise and --binary make of benchdnn's flags. test_check.py has their checks."""
+"""What the drivers make of benchdnn's flags. test_check.py has their checks."""
 
 import pytest
 
@@ -32,6 +32,37 @@ def test_each_source_of_a_binary_has_its_own_flags():
     assert found["src_1_scales"].dims == (1, 3)
 
 
+@pytest.mark.parametrize(("ktag", "ours"), [("abx", "abdc"), ("adbc", "acbd"), ("any", "any")])
+def test_the_key_of_an_attention_is_transposed(ktag, ours):
+    key = tensors(f"--sdpa --ktag={ktag} 2x4x9x16:2x2x16x21:2x2x21x8")["key"]
+    assert (key.dims, key.tag) == ((2, 2, 21, 16), ours)
+
+
+@pytest.mark.parametrize(
+    ("mask", "dims"),
+    [("buffer", (2, 4, 9, 21)), ("buffer_2d", (1, 1, 9, 21)), ("buffer_1d", (1, 1, 1, 21))],
+)
+def test_the_masks_of_an_attention(mask, dims):
+    assert tensors(f"--sdpa --mask={mask} 2x4x9x16:2x2x16x21:2x2x21x8")["mask"].dims == dims
+
+
+@pytest.mark.parametrize(
+    ("flags", "names"),
+    [("CH", {"gamma", "beta"}), ("G", {"mean", "variance"}), ("GM", {"variance"})],
+)
+def test_the_flags_of_a_norm(flags, names):
+    assert set(tensors(f"--lnorm --flags={flags} 4x8")) == {"src", "dst", *names}
+
+
+@pytest.mark.parametrize("driver", ["softmax", "lnorm"])
+def test_a_src_scale_multiplies_the_result(driver):
+    line = f"--{driver} --attr-scales=src:common:64+dst:common:2 --attr-post-ops=relu 4x8"
+    (case,) = read_cases(line.split())
+    problem = case.problem()
+    assert [(op.alg, op.alpha) for op in problem.post_ops] == [("linear", 64), ("relu", 0)]
+    assert list(problem.parameters) == ["dst_scales"]
+
+
 def test_mb_replaces_the_first_dim():
     assert tensors("--eltwise --mb=5 2x3")["dst"].dims == (5, 3)
 
@@ -39,6 +70,7 @@ def test_mb_replaces_the_first_dim():
 @pytest.mark.parametrize(
     ("line", "reason"),
     [
+        ("--softmax --axis=2 4x4", "no axis 2"),
         ("--eltwise --alg=abs --alpha=1 4x4", "abs takes no alpha"),
         ("--eltwise --alg=relu_dst --beta=1 4x4", "relu takes no beta"),
         ("--eltwise --alg=clip --alpha=1 4x4", "alpha <= beta"),
@@ -55,10 +87,18 @@ def test_a_case_that_does_not_apply_is_skipped_with_its_reason(bench, line, reas
     assert reason in run.out
 
 
-def test_select_is_counted_and_named(bench):
-    run = bench("--binary --alg=SELECT,ADD 4x4:4x4")
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("--binary --alg=SELECT,ADD 4x4:4x4", "--alg=SELECT"),
+        ("--lnorm --dir=FWD_D,BWD_DW 4x4", "the backward pass"),
+        ("--softmax --attr-dropout=,0.5:1 4x4", "--attr-dropout"),
+    ],
+)
+def test_what_is_left_out_is_counted_and_named(bench, line, name):
+    run = bench(line)
     assert (run.status, run.counts) == (0, {"tests": 2, "passed": 1, "unimplemented": 1})
-    assert "Not implemented: --alg=SELECT" in run.out
+    assert f"Not implemented: {name}" in run.out
 
 
 @pytest.mark.parametrize(
@@ -67,6 +107,10 @@ def test_select_is_counted_and_named(bench):
         "--binary 4x4:4x3",
         "--eltwise --attr-scales=src1:common:2 4x4",
         "--eltwise --tag=abc 4x4",
+        "--reduction 4x4:4x2",
+        "--reduction 4x4:4x4x1",
+        "--sdpa 1x1x4x8:1x1x4x8:1x1x4x8",
+        "--sdpa --mask=buffer 1x1x1x4x8:1x1x8x4:1x1x4x8",
     ],
 )
 def test_a_senseless_problem_fails(bench, line):
@@ -82,6 +126,8 @@ def test_a_senseless_problem_fails(bench, line):
         ("--eltwise 4x4:4x4", "dims such as"),
         ("--binary 4x4", "two tensors"),
         ("--binary --sdt=f32:f32:f32 4x4:4x4", "SRC0:SRC1"),
+        ("--lnorm --flags=CR 4x4", "not made of G"),
+        ("--sdpa 4x8:8x4:4x8", "Q:K:V"),
     ],
 )
 def test_what_cannot_be_read_is_refused(line, message):

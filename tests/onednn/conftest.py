@@ -27,24 +27,24 @@ def agree(onednn, engine, stream, cpu):
     """Asserts that every implementation gives oneDNN's outputs: its bytes, unless `tolerance`.
 
     Each argument is (desc, values), or a desc alone for an output that starts as zeros.
+    `primitive` is a name and options. By default it is a matmul if there are weights, or a reorder.
     """
 
-    def agree(attr=None, tolerance=None, **arguments):
+    def agree(attr=None, tolerance=None, primitive=None, **arguments):
+        kind, options = primitive or ("matmul" if "weights" in arguments else "reorder", {})
         attr = attr or od.Attr()
         descs, data = {}, {}
         for name, given in arguments.items():
             descs[name], values = (given, None) if isinstance(given, dnnl.Desc) else given
             memory = od.Memory(descs[name].in_onedpy(), cpu)
             data[name] = (memory if values is None else memory.write(values)).read_bytes().tobytes()
-        expected = onednn(dnnl.run, descs, data, attr)
+        expected = onednn(dnnl.run, kind, options, descs, data, attr)
         assert any(expected["dst"]), "a result of zeros proves nothing"
 
         mds = {name: desc.in_onedpy() for name, desc in descs.items()}
-        if "weights" in mds:
-            operands = mds["src"], mds["weights"], mds["dst"]
-            pd = od.matmul_pd(engine, *operands, attr, bias_md=mds.get("bias"))
-        else:
-            pd = od.reorder_pd(engine, mds["src"], mds["dst"], attr)
+        given = {f"{name}_md": mds[name] for name in ("bias", "gamma", "beta") if name in mds}
+        main = (mds[name] for name in ("src", "weights", "dst") if name in mds)
+        pd = getattr(od, f"{kind}_pd")(engine, *main, attr, **given, **options)
         while pd is not None:
             memories = {name: od.Memory(mds[name], engine).write_bytes(data[name]) for name in mds}
             pd.create().execute(stream, memories)

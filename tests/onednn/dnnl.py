@@ -36,9 +36,17 @@ ELTWISE = (
     *("round", "mish", "hardswish"),
 )
 BINARY = ("add", "mul", "max", "min", "div", "sub", "ge", "gt", "le", "lt", "eq", "ne")
+REDUCTIONS = (
+    *("max", "min", "sum", "mul", "mean"),
+    *("norm_lp_max", "norm_lp_sum", "norm_lp_power_p_max", "norm_lp_power_p_sum"),
+)
 _FIRST_ELTWISE, _FIRST_BINARY, _SELECT = 0x20, 0x1FFF0, 0x1FFFC
+_FIRST_REDUCTION, _SOFTMAX, _LOG_SOFTMAX = 0x2FFF2, 0x30000, 0x30001
+_INFERENCE = 96
+_NORM_FLAGS, _RMS = {"variance": 0x1, "gamma": 0x2, "beta": 0x4}, 0x20
 
 _ARGS = {"src": 1, "dst": 17, "weights": 33, "bias": 41}
+_ARGS |= {"mean": 49, "variance": 50, "gamma": 51, "beta": 52}
 _ARG_SRC_1, _ARG_SRC_2, _ARG_SCALES, _ARG_ZERO_POINTS, _ARG_POST_OP = 2, 3, 4096, 8192, 32768
 _QUERY_PADDED_DIMS = 260
 _STATIC, _DYNAMIC_MX, _DYNAMIC_FP = 1, 2, 3
@@ -186,19 +194,37 @@ def _arg(name, attr):
     return _ARGS[tensor] | {"": 0, "scales": _ARG_SCALES, "zero_points": _ARG_ZERO_POINTS}[kind]
 
 
-def run(descs, data, attr):
-    """A matmul if there are weights, or else a reorder. Returns every argument's bytes after it."""
+def _constructor(kind, options, descs, mds):
+    """The function that describes a primitive, and its arguments before the attributes."""
+    engine, src, dst = _engine(), mds["src"], mds["dst"]
+    name = "primitive_desc_create"
+    match kind:
+        case "matmul":
+            return f"matmul_{name}", engine, src, mds["weights"], mds.get("bias"), dst
+        case "reorder":
+            return f"reorder_{name}", src, engine, dst, engine
+        case "softmax":
+            alg = _LOG_SOFTMAX if options["log"] else _SOFTMAX
+            return f"softmax_forward_{name}", engine, _INFERENCE, alg, src, dst, options["axis"]
+        case "layer_norm":
+            flags = sum(_NORM_FLAGS.get(arg, 0) for arg in mds) + _RMS * options["rms"]
+            gamma_type = _DATA_TYPES[descs["gamma"].dtype if "gamma" in descs else "f32"]
+            rest = src, dst, mds.get("variance"), gamma_type, c_float(options["eps"]), flags
+            return f"layer_normalization_forward_{name}_v2", engine, _INFERENCE, *rest
+        case "reduction":
+            alg = _FIRST_REDUCTION + REDUCTIONS.index(options["alg"])
+            p, eps = (c_float(options.get(number, 0)) for number in ("p", "eps"))
+            return f"reduction_{name}", engine, alg, src, dst, p, eps
+
+
+def run(kind, options, descs, data, attr):
+    """Run a primitive, which is named as in onedpy. Returns every argument's bytes after it."""
     with _Handles() as handles:
         mds = {name: handles.desc(desc) for name, desc in descs.items()}
         attributes = handles.attr(attr, mds)
-        if "weights" in mds:
-            if descs["src"].dtype == "f32":
-                _call("primitive_attr_set_fpmath_mode_v2", attributes, 0, 1)  # strict, apply_to_int
-            operands = (mds.get(name) for name in ("src", "weights", "bias", "dst"))
-            kind, arguments = "matmul", (_engine(), *operands)
-        else:
-            kind, arguments = "reorder", (mds["src"], _engine(), mds["dst"], _engine())
-        pd = handles.new("primitive_desc", f"{kind}_primitive_desc_create", *arguments, attributes)
+        if kind == "matmul" and descs["src"].dtype == "f32":
+            _call("primitive_attr_set_fpmath_mode_v2", attributes, 0, 1)  # strict, apply_to_int
+        pd = handles.new("primitive_desc", *_constructor(kind, options, descs, mds), attributes)
         primitive = handles.new("primitive", "primitive_create", pd)
 
         memories = {}

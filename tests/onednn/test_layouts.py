@@ -33,7 +33,9 @@ def assert_reads_the_same(onednn, cpu, view):
     ours = od.Memory(view.in_onedpy(), cpu, parent).numpy()
     descs = {"src": view, "dst": Desc(ours.shape, "f32")}
     data = {"src": parent.read_bytes().tobytes(), "dst": bytes(ours.nbytes)}
-    theirs = np.frombuffer(onednn(dnnl.run, descs, data, od.Attr())["dst"], np.float32)
+    theirs = np.frombuffer(
+        onednn(dnnl.run, "reorder", {}, descs, data, od.Attr())["dst"], np.float32
+    )
     np.testing.assert_array_equal(ours.ravel(), theirs)
 
 
@@ -69,7 +71,7 @@ def test_bytes_of_any_tag(onednn, cpu, desc):
     assert (md.size, md.padded_dims) == onednn(dnnl.measure, desc)
     descs = {"src": Desc(desc.dims, "f32"), "dst": desc}
     data = {"src": values.tobytes(), "dst": bytes(md.size)}
-    theirs = onednn(dnnl.run, descs, data, od.Attr())["dst"]
+    theirs = onednn(dnnl.run, "reorder", {}, descs, data, od.Attr())["dst"]
     assert od.Memory(md, cpu).write(values).read_bytes().tobytes() == theirs
 
 

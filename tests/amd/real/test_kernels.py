@@ -14,11 +14,25 @@ import pytest
 import onedpy as od
 from onedpy.backends.amd import hiprtc, runtime
 from onedpy.backends.gpu.device import KernelDevice
+from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
-from onedpy.backends.gpu.portable.reorder import GenericReorder
 from onedpy.primitives.formulas import ELTWISE, INTERNAL
 from tests.amd.cases import BOTH, MX
-from tests.support import Eltwise, GroupedMatmul, Matmul, Param, Reorder, Sum
+from tests.support import (
+    Attention,
+    Eltwise,
+    GroupedMatmul,
+    LayerNorm,
+    Matmul,
+    Param,
+    Reduction,
+    Reorder,
+    Rotary,
+    Scatter,
+    Side,
+    Softmax,
+    Sum,
+)
 
 AMDGPU = 224
 MACHINES = {"gfx90a": 0x3F, "gfx942": 0x4C, "gfx950": 0x4F, "gfx1201": 0x4E}
@@ -37,8 +51,34 @@ CASES = {
     "f32-formulas": Matmul("f16:f16:f16", post_ops=EVERY_ELTWISE),
     "f64-formulas": Matmul("f64:f64:f64", post_ops=EVERY_ELTWISE),
     "experts": GroupedMatmul("bf16:u4:bf16", bias=Param()),
+    "softmax": Softmax("bf16:f32", log=True),
+    "norm": LayerNorm(
+        "bf16:f8_e4m3", gamma="bf16", residual="bf16", scales={"dst": Param(0, dynamic=True)}
+    ),
+    "reduction": Reduction("f64:f64", alg="norm_lp_sum", p=3),
+    "attention": Attention(
+        "f16:s8:s8:f16",
+        scales=dict.fromkeys(("key", "value"), Param((0, 1, 2))),
+        window=100,
+        softcap=30,
+        mask=Side("QK"),
+        sinks="f32",
+        key_lengths=True,
+    ),
+    "rotary": Rotary("bf16:f32:bf16", positions=Side("b", "s64")),
+    "scatter": Scatter("f32:s8", indices=Side("a", "s32"), scales={"dst": Param(0, dynamic=True)}),
 }
-SHAPES = {Reorder: "300x2048", Matmul: "70x256:256x40", GroupedMatmul: "70x256:4x256x40"}
+SHAPES = {
+    Reorder: "300x2048",
+    Matmul: "70x256:256x40",
+    GroupedMatmul: "70x256:4x256x40",
+    Softmax: "3x70000",
+    LayerNorm: "300x2048",
+    Reduction: "300x2048:1x2048",
+    Attention: "2x8x3x128:2x5000",
+    Rotary: "8x5x128:99x64",
+    Scatter: "5x128:99",
+}
 
 
 def compile_for(arch, source):
@@ -69,12 +109,12 @@ class Compiler(KernelDevice):
         self.count += 1
 
     def implementations(self, kind):
-        return [{"matmul": GenericMatmul, "elementwise": GenericReorder}[kind]]
+        return (PORTABLE | {"matmul": (GenericMatmul,)})[kind]
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
 @pytest.mark.parametrize("arch", MACHINES)
-def test_each_kind_of_kernel(rocm, arch, case):
+def test_each_kind_of_kernel(hip, arch, case):
     engine = object.__new__(od.Engine)
     engine.device = Compiler(arch)
     case.pd(engine, SHAPES[type(case)]).create()
@@ -92,5 +132,5 @@ KEPT = kept_sources()
 
 @pytest.mark.parametrize("index", range(len(KEPT)))
 @pytest.mark.parametrize("arch", INSTINCT)
-def test_every_kernel_of_the_suite(rocm, arch, index):
+def test_every_kernel_of_the_suite(hip, arch, index):
     compile_for(arch, KEPT[index])
