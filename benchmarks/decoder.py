@@ -1,9 +1,11 @@
 """A whole token of examples/generate.py, on random weights of Llama-3-8B's shape.
 
     python -m benchmarks.decoder
+    python -m benchmarks.decoder --engine cpu --smollm
 
 The layers are in w4a16 and the head in bf16. A token's time is set beside the time to read those
-weights once, at the rate at which PyTorch sums 1 GB on the same device.
+weights once, at the rate at which PyTorch sums 1 GB on the same device. With --smollm, the model
+is SmolLM2-135M, and the peer is transformers' `generate()` in f32.
 """
 
 import argparse
@@ -11,7 +13,7 @@ import statistics
 import sys
 import time
 import timeit
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -23,8 +25,8 @@ from benchmarks.result import Result, print_table
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
-from checkpoint import GROUP_SIZE, Config, Weights
-from generate import Decoder
+from checkpoint import GROUP_SIZE, SCHEMES, Checkpoint, Config, Weights
+from generate import MODEL, Decoder
 
 HIDDEN, INTERMEDIATE, VOCABULARY, HEADS, KV_HEADS = 4096, 14336, 128256, 32, 8
 SHAPES = {
@@ -75,19 +77,18 @@ def weight_bytes(decoder):
 
 
 def token_us(decoder, keys):
-    """The median over rounds of tokens, each of which sees `keys` keys or a few more."""
-    times = []
-    for _ in range(ROUNDS + 1):
-        decoder.position.write(keys - 1)
-        decoder.length.write(keys)
-        start = time.perf_counter()
-        for _ in range(TOKENS):
-            decoder.step.replay(decoder.stream)
-        decoder.stream.wait()
-        times.append((time.perf_counter() - start) / TOKENS * 1e6)
+    """The mean time of some tokens that follow one another. The first sees `keys` keys."""
+    decoder.step.replay(decoder.stream)  # It wakes the threads, or uploads the graph.
+    decoder.position.write(keys - 1)
+    decoder.length.write(keys)
+    start = time.perf_counter()
+    for _ in range(TOKENS):
+        decoder.step.replay(decoder.stream)
+    decoder.stream.wait()
+    seconds = time.perf_counter() - start
     if not np.isfinite(decoder.logits.numpy()).all():
         raise AssertionError("the logits are not finite")
-    return statistics.median(times[1:])
+    return seconds / TOKENS * 1e6
 
 
 def reading_us(device, size):
@@ -99,11 +100,36 @@ def reading_us(device, size):
     return min(timeit.repeat(data.sum, number=1, repeat=ROUNDS)) * 1e6 / data.nbytes * size
 
 
-def build(engine, layers, keys):
+def llama(engine, dtype, layers, keys):
     fields = {"model_type": "llama", "hidden_size": HIDDEN, "num_hidden_layers": layers}
     fields |= {"num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "rope_theta": 5e5}
-    dtype = "f32" if engine.kind == "cpu" else "bf16"
-    return Decoder(engine, Config.of(fields), random_weights(engine, dtype), keys + TOKENS, dtype)
+    decoder = Decoder(
+        engine, Config.of(fields), random_weights(engine, dtype), keys + TOKENS, dtype
+    )
+    us = statistics.median(token_us(decoder, keys) for _ in range(ROUNDS))
+    size = weight_bytes(decoder)
+    work = f"a token of {layers} layers, {keys} keys: {1e6 / us:.1f} a second"
+    yield Result(work, f"reading {size / 1e9:.2f} GB of weights", us, reading_us(engine.kind, size))
+
+
+def smollm(engine, dtype):
+    """The two take turns, and each one's best round counts."""
+    from transformers import AutoModelForCausalLM
+
+    from benchmarks.generate import PROMPT, token_times_us
+
+    checkpoint = Checkpoint(MODEL)
+    peer = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(engine.kind)
+    for scheme in (None, *SCHEMES):
+        load = partial(checkpoint.load, engine=engine, dtype=dtype, scheme=scheme)
+        decoder = Decoder(engine, checkpoint.config, load, PROMPT + TOKENS, dtype)
+        rounds = [
+            (token_us(decoder, PROMPT + 1), statistics.median(token_times_us(peer, TOKENS)[1:]))
+            for _ in range(ROUNDS)
+        ]
+        us, peer_us = np.min(rounds, axis=0)
+        work = f"a token of SmolLM2-135M, {scheme or 'unquantised'}: {1e6 / us:.1f} a second"
+        yield Result(work, "transformers in f32", us, peer_us)
 
 
 def main():
@@ -111,17 +137,20 @@ def main():
     parser.add_argument("--engine", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--keys", type=int, default=256)
+    parser.add_argument("--smollm", action="store_true")
+    parser.add_argument("--threads", type=int, default=od.get_num_threads())
     options = parser.parse_args()
-    if min(options.layers, options.keys) < 1:
-        parser.error("--layers and --keys must be at least 1")
+    if min(options.layers, options.keys, options.threads) < 1:
+        parser.error("--layers, --keys and --threads must be at least 1")
+    od.set_num_threads(options.threads)
+    torch.set_num_threads(options.threads)
     torch.manual_seed(0)
-    engine = od.Engine(options.engine)
-    decoder = build(engine, options.layers, options.keys)
-    us, size = token_us(decoder, options.keys), weight_bytes(decoder)
-    print(f"{engine.name}: {1e6 / us:.1f} tokens a second, in {len(decoder.step)} executions each")
-    work = f"a token of {options.layers} layers, {options.keys} keys"
-    peer = f"reading {size / 1e9:.2f} GB of weights"
-    print_table([Result(work, peer, us, reading_us(engine.kind, size))])
+    engine, dtype = od.Engine(options.engine), "f32" if options.engine == "cpu" else "bf16"
+    print(f"{engine.name}, PyTorch {torch.__version__}")
+    if options.smollm:
+        print_table(smollm(engine, dtype))
+    else:
+        print_table(llama(engine, dtype, options.layers, options.keys))
 
 
 if __name__ == "__main__":
