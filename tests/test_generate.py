@@ -131,6 +131,18 @@ def test_quantised_checkpoints(example, engine, scheme, embeddings, tmp_path):
     assert_agrees(model, *generate(example, engine, tmp_path / scheme))
 
 
+@pytest.mark.parametrize(("preset", "is_symmetric"), [("W4A16", True), ("W8A16", False)])
+def test_checkpoints_that_compressed_tensors_wrote(example, engine, preset, is_symmetric, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    from tests.huggingface import owners
+
+    groups = [
+        (preset, ["Linear"], {"group_size": 32, "strategy": "group", "symmetric": is_symmetric})
+    ]
+    model = owners.compressed_tensors(tiny("llama"), tmp_path, groups)
+    assert_agrees(model, *generate(example, engine, tmp_path))
+
+
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 @pytest.mark.parametrize("scheme", [None, "w8a16", "w4a16"])
 def test_rounding_as_it_loads(example, engine, dtype, scheme, tmp_path):

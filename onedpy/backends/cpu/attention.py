@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from onedpy.backends.cpu import reference_rows, reorder
 from onedpy.backends.cpu.kernels import attention_decode as decode
@@ -19,6 +19,7 @@ from onedpy.backends.cpu.kernels.attention import (
 )
 from onedpy.backends.cpu.kernels.microkernel import PANEL, WORD, Microkernel, emit_microkernel
 from onedpy.backends.cpu.kernels.tensor import LANES, Access, Fields
+from onedpy.backends.cpu.matmul import MEMORY_BOUND_ROWS, PRODUCTS_PER_THREAD, TASKS_PER_THREAD
 from onedpy.backends.cpu.reference import Reference
 from onedpy.backends.cpu.small import MAX_PRODUCTS, Small
 from onedpy.backends.cpu.steps import Compiled, Parallel, Recipe, useful_threads
@@ -36,9 +37,6 @@ from onedpy.symbolic import largest, smallest
 DECODE_ROWS = 16  # More rows repay a copy of the keys and a transposition of the values.
 BLOCK_ROWS = 256  # So many rows amortise those, if their queries and sums fit BLOCK_BYTES.
 BLOCK_BYTES = 256 << 10
-TASKS_PER_THREAD = 4
-PRODUCTS_PER_THREAD = 1 << 20  # Fewer products take less time than a hand-over to a thread.
-MEMORY_BOUND_ROWS = 16  # Fewer rows take about as long, since keys and values must still be read.
 EVERY_KEY = 1 << 32  # No key is as far as this from a query's own.
 
 
@@ -88,14 +86,15 @@ class AttentionBuilder:
 
         dst, stages = fields.tensor(problem.dst.data), fields.stages(problem.epilogue)
         finish = {"finish": (emit_finish, self.isa, fields.optional(problem.sinks), stages, dst)}
-        task = emit_task, self.isa, fields.optional(problem.key_lengths)
+        lengths = fields.optional(problem.key_lengths)
+
+        def step(callees: Mapping[str, Recipe], tasks: int, threads: int) -> Step:
+            task = emit_task, self.isa, lengths, "attend" in callees, "finish" in callees
+            return Parallel(task, tasks, threads, fields, callees, memory)
+
         if splits == 1:
-            callees = self._kernel() | finish
-            return [Parallel((*task, False, False), tasks, threads, fields, callees, memory)]
-        return [
-            Parallel((*task, True, False), tasks * splits, threads, fields, self._kernel(), memory),
-            Parallel((*task, True, True), tasks, 1, fields, finish, memory),
-        ]
+            return [step(self._kernel() | finish, tasks, threads)]
+        return [step(self._kernel(), tasks * splits, threads), step(finish, tasks, 1)]
 
     def _partition(self, wanted: int) -> tuple[int, int]:
         """Cut the rows into blocks. Returns their number, and how many ways their keys split."""

@@ -102,15 +102,15 @@ def rounded_up(number: Value, multiple: int) -> Value:
     return (number + (multiple - 1)) & -multiple
 
 
-def emit_task(isa: Isa, key_lengths: Tensor | None, is_split: bool, merges: bool) -> Code:
-    """Emit the routine that the pool runs. One that `merges` finishes what split tasks left."""
+def emit_task(isa: Isa, key_lengths: Tensor | None, attends: bool, finishes: bool) -> Code:
+    """Emit the routine that the pool runs. If keys are split, one attends and another finishes."""
     code = Code(isa, TASK_PARAMETERS)
     number, thread, _ = code.arguments
     field, call = code.field, code.call_routine
     base = field("scratch", POINTER)
     base = base.at(-base.number % CACHE_LINE)
     scratch = Scratch(base.at(thread * field("thread_bytes")))
-    number = number * field("splits") if merges else number
+    number = number if attends else number * field("splits")
     batch, head, block, split = unravel(number, [0, *map(field, ("Hkv", "blocks", "splits"))])
     # Later queries see more keys. Their tasks go first, so that short ones even the threads out.
     first_row = (field("blocks") - 1 - block) * field("block_rows")
@@ -129,14 +129,14 @@ def emit_task(isa: Isa, key_lengths: Tensor | None, is_split: bool, merges: bool
 
     start, end = scratch.entry("firsts", 0) & -LANES, scratch.entry("ends", rows - 1)
     records = scratch.buffer("records")
-    if is_split:
+    if attends != finishes:
         records = base.at(field("parts_at") + number * field("part_bytes"))
         share = rounded_up((end - start + field("splits") - 1) // field("splits"), SPLIT_KEYS)
         start += split * share
         end = code.min(start + share, end)
-    if not merges:
+    if attends:
         call("attend", scratch.base, batch, head, rows, start, end, records)
-    if merges or not is_split:
+    if finishes:
         call("finish", scratch.base, batch, rows, records)
     return code
 

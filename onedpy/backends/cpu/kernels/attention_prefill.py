@@ -26,8 +26,7 @@ from onedpy.backends.cpu.kernels.attention import (
     rounded_up,
 )
 from onedpy.backends.cpu.kernels.microkernel import PANEL, PANEL_BYTES, UNROLL, WORD, Microkernel
-from onedpy.backends.cpu.kernels.tensor import LANES, moved
-from onedpy.backends.cpu.kernels.tensor import _transpose as transpose
+from onedpy.backends.cpu.kernels.tensor import LANES, moved, transpose
 from onedpy.backends.cpu.kernels.vector_math import VectorMath
 from onedpy.jit.code import F32, I32, I64, POINTER, Code, Index, Value, vector
 from onedpy.memory.layout import round_up
