@@ -263,6 +263,8 @@ def _from_python(name: str, request: Request, given: Mapping[str, Any]) -> Any:
     if name in INDICES:
         if values.size and values.dtype.kind not in "iu":
             raise InvalidArgument(f"expected integers, got {values.dtype}")
+        if (values.astype(INDICES[name]) != values).any():
+            raise InvalidArgument(f"a value is outside the range of {INDICES[name]}")
         return values.astype(INDICES[name])
     tensors = (given[name] for name in VALUES if framework_of(given.get(name)))
     types = [str(t.desc.dtype if isinstance(t, Memory) else t.dtype) for t in tensors]

@@ -3,11 +3,15 @@
 tests/engines/ tries the kernels. These try what the functions add: shapes, axes, types and results.
 """
 
+from collections import Counter
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import onedpy as od
+from onedpy.functional import calls
+from onedpy.functional.plans import plan_call
 
 pytestmark = pytest.mark.engines("cpu", "cuda")
 
@@ -237,16 +241,28 @@ def test_eltwise_and_binary(library):
     assert_array_equal(library.get(od.binary(2, put(halves), "sub")), 2 - halves, strict=True)
 
 
-def test_each_new_length_gives_its_own_result(library):
-    """From the second shape on, plans come from traces."""
-    put, table = library.put, normal(KEYS, D)
-    for rows in (3, 4, 6, 7, 1, 0):
-        x, picks = normal(B, H, rows, D), np.arange(B * rows).reshape(B, rows) % KEYS
+def test_a_new_length_is_seldom_planned(library, monkeypatch):
+    """The tensors are large enough for the CPU's compiled kernels, whose plans are traced."""
+    planned, put, lengths = [], library.put, range(130, 146)
+    monkeypatch.setattr(calls, "plan_call", lambda *a: planned.append(type(a[0])) or plan_call(*a))
+    query, table = normal(B, H, 1, D), normal(2048, D)
+    for rows in lengths:
+        x, picks = normal(B, H, rows, D), np.arange(B * rows).reshape(B, rows)
         assert_close(library.get(od.softmax(put(x))), softmax(x))
-        assert_close(library.get(od.reduce(put(x), "sum", 2)), x.sum(2))
+        assert_close(library.get(od.reduce(put(x), "sum", 3)), x.sum(3))
         assert_array_equal(library.get(od.argmax(put(x), 1)), x.argmax(1))
         assert_array_equal(library.get(od.gather(put(table), put(picks))), table[picks])
-        assert_close(library.get(od.attention(put(x), put(x), put(x))), attention(x, x, x))
+        assert_close(library.get(od.attention(put(query), put(x), put(x))), attention(query, x, x))
+    assert not [kind for kind, count in Counter(planned).items() if count >= len(lengths)]
+
+
+def test_empty_tensors(library):
+    put, x = library.put, normal(B, H, S, D)
+    empty = put(x[:, :, :0])
+    for got in (od.softmax(empty), od.rms_norm(empty), od.attention(empty, put(x), put(x))):
+        assert got.shape == empty.shape
+    assert_close(library.get(od.reduce(empty, "sum", 2)), np.zeros((B, H, D)))
+    assert_close(library.get(od.attention(put(x), empty, empty)), 0 * x)
 
 
 @pytest.mark.parametrize("kind", ["jax", "memory"])
@@ -296,6 +312,7 @@ BAD_CALLS = {
     "window must be": lambda: od.attention(X, X, X, window=0),
     "key_lengths has dims": lambda: od.attention(X, X, X, key_lengths=3),
     "key_lengths: expected integers": lambda: od.attention(X, X, X, key_lengths=[1.5, 2]),
+    "range of int32": lambda: od.attention(X, X, X, key_lengths=[2**32 + 1, 2]),
     "a column for each pair": lambda: od.rotary(X, X, X),
     r"expected \(rows, C\)": lambda: od.gather(X, [0]),
     "indices: expected integers": lambda: od.gather(X[0, 0], [True]),
