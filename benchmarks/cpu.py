@@ -14,7 +14,7 @@ import statistics
 import time
 
 import numpy as np
-from cpu_onednn import OneDnn
+from cpu_onednn import OneDnn, Refused
 
 import onedpy as od
 
@@ -22,6 +22,7 @@ ONEDNN_ISA = {"avx2": "AVX2", "avx512_vnni": "AVX512_CORE_VNNI"}
 ROUND_SECONDS = 0.08
 SETTLE_SECONDS = 0.12  # for the other library's threads to stop spinning
 GROUP = 128
+ROUNDING = {"bf16": 2**-7, "f16": 2**-10, "s8": 2**-6}  # one step, beside the largest value
 
 # name: (src, weights, M, N = K, whether it has scales, bias and GELU)
 MATMULS = {
@@ -114,7 +115,8 @@ def check_agreement(dst, ours, theirs):
     for run in theirs.values():
         dst.write_bytes(np.zeros(dst.desc.size, np.uint8))
         run()
-        assert np.abs(dst.numpy() - expected).max() <= 1e-4 * np.abs(expected).max()
+        tolerance = ROUNDING.get(dst.desc.dtype, 1e-4) * np.abs(expected).max()
+        assert np.abs(dst.numpy() - expected).max() <= tolerance
 
 
 def one_round(run, clock):
@@ -128,15 +130,16 @@ def one_round(run, clock):
     return statistics.median(times)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--isa", choices=ONEDNN_ISA, default="avx2")
+def compare(description, groups, onednn_isa, unit="ms"):
+    """Print a table. `groups` pairs each function that makes a case with its cases by name."""
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser.add_argument("--isa", choices=onednn_isa, default="avx2")
     parser.add_argument("--threads", type=int, default=od.get_num_threads())
     parser.add_argument("--rounds", type=int, default=5, help="each side's best round counts")
     parser.add_argument("--match", default="", help="only the cases whose name contains this")
     options = parser.parse_args()
     os.environ.update(
-        ONEDNN_MAX_CPU_ISA=ONEDNN_ISA[options.isa], OMP_NUM_THREADS=str(options.threads)
+        ONEDNN_MAX_CPU_ISA=onednn_isa[options.isa], OMP_NUM_THREADS=str(options.threads)
     )
     od.set_num_threads(options.threads)
     peer = OneDnn()
@@ -144,19 +147,24 @@ def main():
     clock = time.thread_time if options.threads == 1 else time.perf_counter
 
     print(f"{options.isa}, {options.threads} threads, oneDNN {peer.version}\n")
-    print("| Case | onedpy, ms | Peer, ms | Speed | The peer ran |\n" + "|---" * 5 + "|")
-    for make, cases in ((matmul, MATMULS), (reorder, REORDERS), (plain, PLAIN)):
+    print(f"| Case | onedpy, {unit} | Peer, {unit} | Speed | The peer ran |\n" + "|---" * 5 + "|")
+    for make, cases in groups:
         for name, problem in cases.items():
             if options.match not in name:
                 continue
-            dst, ours, theirs = make(peer, options.isa, *problem)
-            check_agreement(dst, ours, theirs)
+            try:
+                dst, ours, theirs = make(peer, options.isa, *problem)
+            except Refused:
+                print(f"| {name} | | | | oneDNN refused it |")
+                continue
+            if dst is not None:
+                check_agreement(dst, ours, theirs)
             runs = [ours, *theirs.values()]
             rounds = [[one_round(run, clock) for run in runs] for _ in range(options.rounds)]
-            own, *others = np.min(rounds, axis=0) * 1e3
+            own, *others = np.min(rounds, axis=0) * {"ms": 1e3, "µs": 1e6}[unit]
             best, winner = min(zip(others, theirs, strict=True))
             print(f"| {name} | {own:.2f} | {best:.2f} | {best / own:.2f}× | {winner} |")
 
 
 if __name__ == "__main__":
-    main()
+    compare(__doc__, ((matmul, MATMULS), (reorder, REORDERS), (plain, PLAIN)), ONEDNN_ISA)

@@ -1,4 +1,4 @@
-"""The peer of benchmarks/cpu.py: an OpenMP build of oneDNN, through its C API."""
+"""The peer of cpu.py and cpu_rows.py: an OpenMP build of oneDNN, through its C API."""
 
 import ctypes
 from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
@@ -6,9 +6,11 @@ from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 import onedpy as od
 
 DATA_TYPES = {"f16": 1, "bf16": 2, "f32": 3, "s32": 4, "s8": 5, "u8": 6, "s4": 11, "u4": 12}
-TENSORS = {"src": 1, "dst": 17, "weights": 33, "bias": 41}
+TENSORS = {"src": 1, "dst": 17, "weights": 33, "bias": 41, "gamma": 51, "beta": 52}
 PARAMETERS = {"": 0, "scales": 4096, "zero_points": 8192}
 GELU_TANH, QUERY_IMPL, QUERY_WEIGHTS, TAG_ANY = 0x2B, 8, 131, 1
+INFERENCE, SOFTMAX, USE_SCALE, USE_SHIFT, RMS_NORM = 96, 0x30000, 0x2, 0x4, 0x20
+REDUCTIONS = {"max": 0x2FFF2, "sum": 0x2FFF4, "mean": 0x2FFF6}
 Dims = c_int64 * 12
 
 
@@ -99,3 +101,23 @@ class OneDnn:
         packed = od.Memory(od.MemoryDesc([size], "u8"), weights.engine)
         self.reorder({"src": plain, "dst": packed}, od.Attr(), descs["weights"])[1]()
         return self.bind(pd, descs, args | {"weights": packed})
+
+    def row_primitive(self, kind, args, attr, before, after):
+        """`before` and `after` are the constructor's arguments around src and dst."""
+        descs = {key: self.desc(memory.desc) for key, memory in args.items()}
+        arguments = *before, descs["src"], descs["dst"], *after, self.attr(attr)
+        return self.bind(self.new(kind, self.engine, *arguments), descs, args)
+
+    def softmax(self, args, attr, axis, log):
+        kind = "softmax_forward_primitive_desc_create"
+        return self.row_primitive(kind, args, attr, (INFERENCE, SOFTMAX + log), (axis,))
+
+    def layer_norm(self, args, attr, eps, rms):
+        kind = "layer_normalization_forward_primitive_desc_create_v2"
+        flags = USE_SCALE | (RMS_NORM if rms else USE_SHIFT)
+        after = None, DATA_TYPES["f32"], c_float(eps), flags
+        return self.row_primitive(kind, args, attr, (INFERENCE,), after)
+
+    def reduction(self, args, attr, alg):
+        kind, after = "reduction_primitive_desc_create", (c_float(0), c_float(0))
+        return self.row_primitive(kind, args, attr, (REDUCTIONS[alg],), after)

@@ -7,7 +7,7 @@ compilation is quick and a loop is exactly as it was written.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from llvmlite import ir
 from onedpy.jit.isa import Isa
 
 Type: TypeAlias = Any
+Bookmark: TypeAlias = Any
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 POINTER, VOID = I8.as_pointer(), ir.VoidType()
@@ -173,13 +174,19 @@ class Value:
 
     def load_where(self, mask: Value, element: Type) -> Value:
         """Read the integer lanes that a mask picks. The others touch no memory, and are 0."""
-        zeros, alignment = self.code.constant(0, element, mask.lanes), self.code.constant(1, I32)
-        name = f"llvm.masked.load.v{mask.lanes}{element}.p0"
-        return self.code.intrinsic(name, zeros.type, self, alignment, mask, zeros)
+        zeros = self.code.constant(0, element, mask.lanes)
+        suffix, arguments = self._masked(mask, element)
+        return self.code.intrinsic(f"llvm.masked.load.{suffix}", zeros.type, *arguments, zeros)
 
     def store_where(self, mask: Value, value: Value) -> None:
-        name = f"llvm.masked.store.v{mask.lanes}{value.element}.p0"
-        self.code.intrinsic(name, VOID, value, self, self.code.constant(1, I32), mask)
+        suffix, arguments = self._masked(mask, value.element)
+        self.code.intrinsic(f"llvm.masked.store.{suffix}", VOID, value, *arguments)
+
+    def _masked(self, mask: Value, element: Type) -> tuple[str, tuple[Value, ...]]:
+        """The end of a masked intrinsic's name, and its pointer, alignment and mask."""
+        code, name = self.code, f"v{mask.lanes}{element}"
+        pointer = Value(code, self.typed(vector(element, mask.lanes)))
+        return f"{name}.p0{name}", (pointer, code.constant(1, I32), mask)
 
     def store_nontemporal(self, value: Value) -> None:
         """Write an aligned cache line without reading it first. A fence must follow."""
@@ -209,9 +216,8 @@ class Code:
         signature = ir.FunctionType(returns, [POINTER, *parameters])
         self.function = ir.Function(self.module, signature, "routine")
         self.function.attributes.add("nounwind")
-        entry, body = self.function.append_basic_block(), self.function.append_basic_block()
-        self.builder, self._entry = ir.IRBuilder(body), ir.IRBuilder(entry)
-        self._entry.position_before(self._entry.branch(body))
+        self.builder = ir.IRBuilder(self.function.append_basic_block())
+        self._entry = self.bookmark()
         self.frame, *self.arguments = (Value(self, raw) for raw in self.function.args)
         self.fields: dict[str, Value] = {}
         self.result: Value | None = None
@@ -224,12 +230,23 @@ class Code:
             self.builder.ret(self.result.raw)
         return str(self.module)
 
+    def bookmark(self) -> Bookmark:
+        """The current position, to which later code can be hoisted."""
+        following, before = self.builder.append_basic_block(), ir.IRBuilder(self.builder.block)
+        before.position_before(self.builder.branch(following))
+        self.builder.position_at_end(following)
+        return before
+
     @contextmanager
-    def on_entry(self) -> Iterator[None]:
-        """Emit at the start of the routine, outside every loop."""
-        current, self.builder = self.builder, self._entry
+    def hoisted(self, bookmark: Bookmark) -> Iterator[None]:
+        """Emit at a bookmark, and so outside the loops that have begun since."""
+        current, self.builder = self.builder, bookmark
         yield
         self.builder = current
+
+    def on_entry(self) -> AbstractContextManager[None]:
+        """Emit at the start of the routine, outside every loop."""
+        return self.hoisted(self._entry)
 
     def field(self, name: str, kind: Type = I64) -> Value:
         if name not in self.fields:

@@ -6,7 +6,7 @@ from onedpy.backends.cpu import attention, indexing, reference, reference_rows, 
 from onedpy.backends.cpu.blas import NumpyMatmul
 from onedpy.backends.cpu.device import CpuDevice
 from onedpy.backends.cpu.matmul import CompiledMatmul
-from onedpy.backends.cpu.reference import Reference, ReferenceMatmul, ReferenceReorder
+from onedpy.backends.cpu.reference import Reference, ReferenceMatmul
 from onedpy.backends.cpu.reorder import CompiledReorder
 from onedpy.backends.cpu.small import Small, SmallMatmul
 from onedpy.backends.routed import Routed
@@ -23,21 +23,20 @@ def open_device(index: int) -> CpuDevice:
     device = CpuDevice(index)
     matmuls: tuple[type[Any], ...] = SmallMatmul, *_MATMULS, ReferenceMatmul
     functions: dict[str, Any] = indexing.FUNCTIONS | reference_rows.FUNCTIONS
+    compiled: dict[str, Any] = {"elementwise": CompiledReorder, **rows.IMPLEMENTATIONS}
 
-    def row_kernels(kind: str) -> tuple[type[Any], ...]:
-        return Small.of(functions[kind]), *rows.IMPLEMENTATIONS[kind].for_each_isa()
+    def tiers(kind: str, function: Any) -> tuple[type[Any], ...]:
+        if kind not in compiled:
+            return (Reference.of(function),)
+        nesting = (QuantizingScatter,) * (kind == "scatter")
+        kernels = compiled[kind].for_each_isa()
+        return Small.of(function), *kernels, *nesting, Reference.of(function)
 
     device.implementation_lists = {
         "matmul": matmuls,
         "routed_matmul": Routed.of(matmuls),
-        "elementwise": (
-            Small.of(reference.reorder),
-            *CompiledReorder.for_each_isa(),
-            ReferenceReorder,
-        ),
-        **{kind: (Reference.of(function),) for kind, function in functions.items()},
-        **{k: (*row_kernels(k), Reference.of(functions[k])) for k in rows.IMPLEMENTATIONS},
+        "elementwise": tiers("elementwise", reference.reorder),
+        **{kind: tiers(kind, function) for kind, function in functions.items()},
         "attention": attention.IMPLEMENTATIONS,
-        "scatter": (*row_kernels("scatter"), QuantizingScatter, Reference.of(indexing.scatter)),
     }
     return device

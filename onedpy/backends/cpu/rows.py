@@ -18,9 +18,9 @@ from onedpy.backends.cpu.steps import (
     Compiled,
     P,
     Parallel,
-    Recipe,
     by_stride,
     partition,
+    tasks_share_no_byte,
     useful_threads,
 )
 from onedpy.execution.implementation import Step, require
@@ -30,15 +30,19 @@ from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import Tag, ceil_div, round_up
 from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives import epilogue
 from onedpy.primitives.heads import Rotary
 from onedpy.primitives.indexing import Gather, Scatter, TopK
 from onedpy.primitives.operand import Operand
 from onedpy.primitives.problem import Arithmetic
 from onedpy.primitives.rows import Norm, Reduction, Rows, Softmax
-from onedpy.symbolic import smallest
+from onedpy.symbolic import largest, smallest
 
 LENGTHWISE_ELEMENTS = 1 << 11  # A block of whole rows stays in the L1 cache.
 ABREAST_ELEMENTS = 1 << 16  # A block of rows abreast is wide, and stays in the L2 cache.
+ABREAST_ROWS = (
+    128  # It has a multiple of so many rows, so that it reads several cache lines in turn.
+)
 ABREAST_PIECE = 256  # A reduction cuts rows that lie abreast into pieces of at least this length.
 MAX_PIECES = 64
 SHORTEST_CHUNK = 256  # Top-k cuts a row into chunks of at least this length.
@@ -60,17 +64,19 @@ class Tiling:
         self.walk = Walk(isa, order, tuple(own), across, along)
         self.is_abreast = along == across
         self.fields = Fields(length=math.prod(desc.dims[d] for d in axes))
+        self.has_one_pass = False
+        """Whether each element is read once, so that a block need not stay in the cache."""
         self.pieces: dict[int, int] = {}
         """The length of a box along an axis, if that is not the whole of a row."""
 
     @staticmethod
     def of_rows(isa: Isa, problem: Rows, src: Operand, others: Iterable[Operand]) -> Tiling:
-        """Rows that lie abreast are summed in another order, and one row alone never does."""
+        """A batch of one row may lie and merge differently, which `batch_invariant` forbids."""
         tiling = Tiling(isa, src.desc, problem.axes, may_be_abreast=not problem.batch_invariant)
-        tiling.merge((src, *others))
+        tiling.merge((src, *others), kept=problem.axes if problem.batch_invariant else ())
         return tiling
 
-    def merge(self, operands: Sequence[Operand]) -> None:
+    def merge(self, operands: Sequence[Operand], kept: Sequence[int]) -> None:
         """Join the axes that are one run in every operand: the inner one's index just goes on."""
         extents, axes = self.extents, self.walk.axes
 
@@ -84,7 +90,8 @@ class Tiling:
         order = [d for d in self.walk.order if extents[d] > 1]
         inner = order.pop() if order else 0
         for d in reversed(order):
-            if (d in axes) == (inner in axes) and all(is_one_run(o, d, inner) for o in operands):
+            is_alike = (d in axes) == (inner in axes) and d not in kept
+            if is_alike and all(is_one_run(o, d, inner) for o in operands):
                 extents[d], extents[inner] = 1, extents[d] * extents[inner]
             else:
                 inner = d
@@ -98,9 +105,14 @@ class Tiling:
     @property
     def block_rows(self) -> int:
         length = math.prod(self.box.values())
-        if self.is_abreast:
-            return smallest(round_up(ceil_div(ABREAST_ELEMENTS, length), LANES), MAX_BLOCK_ROWS)
-        return ceil_div(LENGTHWISE_ELEMENTS, round_up(length, LANES))
+        if not self.is_abreast:
+            elements = TASK_ELEMENTS if self.has_one_pass else LENGTHWISE_ELEMENTS
+            rows = ceil_div(elements, round_up(length, LANES))
+        elif self.has_one_pass:
+            rows = MAX_BLOCK_ROWS
+        else:
+            rows = round_up(ceil_div(ABREAST_ELEMENTS, length), ABREAST_ROWS)
+        return smallest(rows, MAX_BLOCK_ROWS)
 
     @property
     def threads(self) -> int:
@@ -128,9 +140,11 @@ class Tiling:
         tasks = partition(fields, self.extents, box | {self.walk.across: blocks * rows})
         fields |= {f"extent{d}": n for d, n in enumerate(self.extents)}
         descs = [output.desc for output in outputs]
-        fields.update(block_rows=rows, is_nontemporal=descs[0].size >= NONTEMPORAL_BYTES)
+        fields["block_rows"] = rows
+        written = smallest(descs[0].size, descs[0].dtype.nbytes(math.prod(self.extents)))
+        walk = self.walk._replace(is_nontemporal=bool(written >= NONTEMPORAL_BYTES))
         is_serial = in_order or any(map(self._shares_bytes, descs))
-        task: Recipe = emit_rows, self.walk, kernel, *arguments
+        task: Any = emit_rows, walk, kernel, *arguments
         return Parallel(task, tasks, 1 if is_serial else self.threads, fields, scratch=scratch)
 
     def _axis(self, axis: int) -> int:
@@ -139,9 +153,8 @@ class Tiling:
 
     def _shares_bytes(self, desc: MemoryDesc) -> bool:
         """Whether two tasks might write to the halves of one byte."""
-        others = (d for d in range(desc.rank) if d != self.walk.along)
-        factors = (factor for d in others for factor in desc.axes[d].factors(desc.dims[d]))
-        return desc.dtype.bits == 4 and any(factor.stride % 2 for factor in factors)
+        is_across = desc.dtype.bits == 4 and by_stride(desc)[-1] != self.walk.along
+        return is_across or not tasks_share_no_byte(desc)
 
 
 class CompiledRows(Compiled[P]):
@@ -194,16 +207,32 @@ class CompiledSoftmax(CompiledRows[Softmax]):
 
     def steps(self, problem: Softmax, scratch: Scratchpad) -> Sequence[Step]:
         tiling, powers = self.tiling_with_groups(problem), None
+        uses_dst = not tiling.is_abreast and self._keeps_powers_in_dst(problem)
         if not problem.log:
-            # This bounds a block's elements, and unlike their number it grows with the length.
-            if tiling.is_abreast:
-                elements = ABREAST_ELEMENTS + LANES * problem.length
-            else:
-                elements = LENGTHWISE_ELEMENTS + round_up(problem.length, LANES)
-            size = tiling.fields["thread_bytes"] = 4 * elements + CACHE_LINE
+            size = tiling.fields["thread_bytes"] = (
+                4 * self._room(problem, tiling, uses_dst) + CACHE_LINE
+            )
             powers = scratch.book("powers", tiling.threads * size)
-        kernel = statistics.softmax, tiling.without_sizes(problem)
+        kernel = statistics.softmax, tiling.without_sizes(problem), not (uses_dst or problem.log)
         return [tiling.step(problem.outputs, *kernel, scratch=powers)]
+
+    @staticmethod
+    def _room(problem: Softmax, tiling: Tiling, uses_dst: bool) -> int:
+        """A bound on a block's elements. Unlike their number, it never shrinks as a dim grows."""
+        length = LENGTHWISE_ELEMENTS if uses_dst else problem.length
+        lengthwise = LENGTHWISE_ELEMENTS + round_up(length, LANES)
+        if not tiling.is_abreast:
+            return lengthwise
+        rows = smallest(round_up(problem.count, LANES), ABREAST_ROWS)
+        abreast = smallest(ABREAST_ELEMENTS + rows * length, MAX_BLOCK_ROWS * length)
+        return largest(abreast, lengthwise)
+
+    @staticmethod
+    def _keeps_powers_in_dst(problem: Softmax) -> bool:
+        """A third copy of a long row would crowd the cache. A stage may read the old dst."""
+        dst = problem.dst.desc
+        is_free = dst.size < NONTEMPORAL_BYTES and not epilogue.operands(problem.stages)
+        return bool(dst.dtype is DataType.f32 and is_free and problem.length > LENGTHWISE_ELEMENTS)
 
 
 class CompiledReduction(CompiledRows[Reduction]):
@@ -213,12 +242,14 @@ class CompiledReduction(CompiledRows[Reduction]):
 
     def steps(self, problem: Reduction, scratch: Scratchpad) -> Sequence[Step]:
         tiling = Tiling.of_rows(self.isa, problem, problem.src.data, problem.operands)
+        tiling.has_one_pass = True
         is_large = problem.count * problem.length > TASK_ELEMENTS
         most = smallest(problem.length // ABREAST_PIECE, MAX_PIECES) if is_large else 0
         dtype = DataType.s64 if problem.arithmetic is Arithmetic.INTEGER else DataType.f32
-        # Room is booked for rows abreast, so that it does not depend on the walk.
-        name = scratch.book("partials", dtype.nbytes(most * problem.count))
         wanted = most if tiling.is_abreast else smallest(problem.length // TASK_ELEMENTS, most)
+        # Runtime dims may turn the walk, and the scratch must not shrink as they grow.
+        booked = most if self.declared.src.desc.is_runtime else wanted
+        name = scratch.book("partials", dtype.nbytes(booked * problem.count))
         if wanted < 2:
             return [tiling.step(problem.outputs, statistics.reduction, self._bare(tiling, problem))]
 

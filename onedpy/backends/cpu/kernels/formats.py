@@ -49,6 +49,8 @@ def decode(raw: Value, dtype: DataType, element: Type = F32) -> Value:
     """The numbers in the low bits of each lane, whatever the bits above them hold."""
     if dtype is DataType.s64:
         return raw.to(element)
+    if (dtype, raw.element, raw.code.isa, raw.lanes) == (DataType.bf16, I16, AVX512, AVX512.lanes):
+        return _widen_bf16(raw)
     code, raw = raw.code, raw.to(I32, signed=False)
     if (dtype.bits, element, code.isa, raw.lanes) == (4, F32, AVX512, AVX512.lanes):
         return _look_up("llvm.x86.avx512.permvar.sf.512", raw, dtype)
@@ -78,6 +80,14 @@ def decode_element(words: Value, position: int, dtype: DataType, zero: Value | N
     biased = (half & (0xF << shift)) ^ ((BIAS + MANTISSA - shift) << MANTISSA | bias << shift)
     base = float((1 << (MANTISSA - shift)) + bias)
     return biased.view(F32) - (base if zero is None else zero + base)
+
+
+def _widen_bf16(raw: Value) -> Value:
+    """Put zeros below each value in one permutation, where widening and shifting are two steps."""
+    code, lanes = raw.code, raw.lanes
+    padded = raw.shuffle(range(2 * lanes), code.constant(0, I16, lanes))
+    order = code.constants([source for lane in range(lanes) for source in (lanes, lane)], I16)
+    return code.intrinsic("llvm.x86.avx512.permvar.hi.512", padded.type, padded, order).view(F32)
 
 
 def _look_up(permute: str, raw: Value, dtype: DataType) -> Value:
@@ -120,7 +130,8 @@ def encode(value: Value, dtype: DataType) -> Value:
         return value.to(F16).view(I16)
     elif dtype is DataType.bf16:
         bits = value.view(I32)
-        raw = code.where(value != value, bits >> 16 | 0x40, _round_off(bits, 16))
+        rounded = code.where(bits & 0x10000 != 0, bits + 0x8000, bits + 0x7FFF)  # Ties go to even.
+        raw = code.where(value != value, bits | 0x400000, rounded) >> 16
     elif dtype is DataType.e8m0:
         raw = value.view(I32) >> MANTISSA
     else:

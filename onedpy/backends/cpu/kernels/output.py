@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from onedpy.backends.cpu.kernels.dynamic_scales import store_scales
-from onedpy.backends.cpu.kernels.tensor import LANES, Access, Dim, Tensor
+from onedpy.backends.cpu.kernels.tensor import LANES, Access, Dim, Tensor, moved
 from onedpy.backends.cpu.kernels.vector_math import VectorMath
-from onedpy.backends.cpu.kernels.walk import Block, Lengthwise, Line, Monoid, Place, Term
+from onedpy.backends.cpu.kernels.walk import Block, Line, Monoid, Place, Term
 from onedpy.jit.code import F32, I64, Type, Value, vector
 from onedpy.primitives import epilogue
 from onedpy.primitives.problem import Arithmetic, Problem
@@ -36,19 +36,16 @@ def write(block: Block, problem: Problem, values: Term) -> None:
 
 def scaled_places(block: Block, problem: Problem, values: Term) -> Iterator[Place]:
     """A pass over a block, which finds any dynamic scales of a row before it visits that row."""
-    if not problem.dynamic:
-        yield from block.places()
-        return
-    assert isinstance(block, Lengthwise)
     for line in block.lines():
-        find_scales(line, problem, values, line.first)
+        if problem.dynamic:
+            find_scales(line, problem, values, line)
         yield from line.places()
 
 
-def find_scales(line: Line, problem: Problem, values: Term, target: Place) -> None:
-    """Store the dynamic scales of a line's groups, for the row of dst that starts at `target`."""
+def find_scales(line: Line, problem: Problem, values: Term, target: Line) -> None:
+    """Store the dynamic scales of a row's groups, as those of the row `target` of dst."""
     code, rule = target.code, problem.dynamic_range
-    group, largest = code.field("group"), Monoid(lambda a, b: code.max(b, a), code.constant(0, F32))
+    group, largest = code.field("group"), Monoid(code.max, code.constant(0, F32))
     scales, *zero_points = (_by_group(tensor) for tensor in problem.dst.operands[1:])
 
     def magnitude(side: int, at: Place) -> Value:
@@ -68,7 +65,7 @@ def find_scales(line: Line, problem: Problem, values: Term, target: Place) -> No
                     part.total(partial(magnitude, side), largest)
                 )
         maxima = [found.at(side * LANES * 4).load(vector(F32, LANES)) for side in range(rule.sides)]
-        index = target.with_coordinate(line.along, first).index
+        index = moved(target.first, line.walk.along, first)
         store_scales(rule, scales, next(iter(zero_points), None), index, count, maxima)
 
 

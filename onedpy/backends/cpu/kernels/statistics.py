@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from functools import partial
 
 from onedpy.backends.cpu.kernels.output import element_of, finish, scaled_places, write
 from onedpy.backends.cpu.kernels.tensor import LANES, Tensor
 from onedpy.backends.cpu.kernels.vector_math import VectorMath
-from onedpy.backends.cpu.kernels.walk import Block, Monoid, PerRow, Place
+from onedpy.backends.cpu.kernels.walk import Abreast, Block, Monoid, PerRow, Place
 from onedpy.jit.code import CACHE_LINE, F32, POINTER, Value, vector
 from onedpy.primitives.epilogue import value
 from onedpy.primitives.rows import Norm, Reduction, Softmax
+
+LINES_AHEAD = 2  # The hardware's prefetcher does not follow a block from one line to the next.
 
 
 def norm(block: Block, problem: Norm) -> None:
@@ -28,67 +32,79 @@ def norm(block: Block, problem: Norm) -> None:
     def centred(at: Place, x: Value) -> Value:
         return x - block.read(means, at) if means else x
 
-    def square(at: Place) -> Value:
-        x = centred(at, summed(at))
-        return x * x
+    def deviation(at: Place) -> Value:
+        if not problem.rms:
+            block.prefetch_output(problem.dst.data, at)
+        return centred(at, summed(at))
 
-    factors = block.fold(square, Monoid.sum(code))
+    factors = block.fold(deviation, Monoid.sum_of_squares(code))
     block.update(factors, lambda total: 1.0 / m.sqrt(total / length + value(m, problem.eps)))
 
     def normalized(at: Place, x: Value) -> Value:
         return centred(at, x) * block.read(factors, at)
 
+    # On tensors that are in the cache, an RMS norm has too little arithmetic to hide a prefetch.
+    is_light = problem.rms and not block.walk.is_nontemporal
+    prefetched = () if is_light else (problem.src.data, problem.residual)
     for at in scaled_places(block, problem, lambda at: normalized(at, summed(at))):
         x = summed(at)
+        for tensor in filter(None, prefetched):
+            block.prefetch_next(tensor, at)
         finish(problem, normalized(at, x), at)
         if problem.residual_dst:
             at.store(problem.residual_dst, x)
 
 
-def softmax(block: Block, problem: Softmax) -> None:
-    """The powers wait in the thread's scratch for their sum. A NaN reaches a row through that."""
-    code, m = block.code, VectorMath(block.code)
-    largest = Monoid(code.max, code.constant(-float("inf"), F32))
+def softmax(block: Block, problem: Softmax, uses_scratch: bool) -> None:
+    """The powers wait for their sum in dst, or in scratch. A NaN spoils its row through the sum."""
+    code, m, dst = block.code, VectorMath(block.code), problem.dst.data
+    largest = Monoid(code.max, code.constant(-math.inf, F32))
     maxima = block.fold(lambda at: at.dequantize(problem.src), largest)
+    if uses_scratch:
+        own = code.field("scratch", POINTER).at(code.arguments[1] * code.field("thread_bytes"))
+        scratch = own.at(-own.number & CACHE_LINE - 1)
 
     def shifted(at: Place) -> Value:
         return at.dequantize(problem.src) - block.read(maxima, at)
 
-    if problem.log:
-        sums = block.fold(lambda at: m.exp_of_negative(shifted(at)), Monoid.sum(code))
-        logs = block.update(sums, m.log)
-        write(block, problem, lambda at: shifted(at) - block.read(logs, at))
-        return
-
-    own = code.field("scratch", POINTER).at(code.arguments[1] * code.field("thread_bytes"))
-    powers = own.at(-own.number & CACHE_LINE - 1)
-
-    def kept(at: Place) -> Value:
-        return powers.at(block.slot(at) * 4)
-
     def power(at: Place) -> Value:
         result = m.exp_of_negative(shifted(at))
-        kept(at).store(result)
+        block.prefetch_next(problem.src.data, at)
+        if uses_scratch:
+            block.slot(scratch, at).store(result)
+        if uses_scratch or problem.log:
+            block.prefetch_output(dst, at)
+        else:
+            at.store(dst, result)
         return result
 
-    factors = block.update(block.fold(power, Monoid.sum(code)), lambda total: 1.0 / total)
-    write(block, problem, lambda at: kept(at).load(vector(F32, LANES)) * block.read(factors, at))
+    def kept(at: Place) -> Value:
+        return block.slot(scratch, at).load(vector(F32, LANES)) if uses_scratch else at.load(dst)
+
+    sums = block.fold(power, Monoid.sum(code))
+    if problem.log:
+        logs = block.update(sums, m.log)
+        write(block, problem, lambda at: shifted(at) - block.read(logs, at))
+    else:
+        factors = block.update(sums, lambda total: 1.0 / total)
+        write(block, problem, lambda at: kept(at) * block.read(factors, at))
 
 
 def reduction(block: Block, problem: Reduction, partials: Tensor | None = None) -> None:
     """With `partials`, it reads those totals of the rows' pieces in place of src."""
     code = block.code
     totals, length = _totals(block, problem, partials), code.field("length").to(F32)
-    for at in block.row_vectors():
-        finish(problem, problem.finish(VectorMath(code), totals.load(at.row), length), at)
+    for at in block.abreast.places():
+        finish(problem, problem.finish(VectorMath(code), totals.load(at.step), length), at)
 
 
 def reduction_of_pieces(block: Block, problem: Reduction, partials: Tensor, axis: int) -> None:
     """Store the totals of a piece of each row. The pieces follow one another along `axis`."""
     code, totals = block.code, _totals(block, problem)
     piece = code.index(block.origin[axis]) // code.field(f"box{axis}")
-    for at in block.row_vectors():
-        at.with_coordinate(axis, piece).store(partials, totals.load(at.row))
+    first = [piece if d == axis else i for d, i in enumerate(block.origin)]
+    for at in replace(block.abreast, first=first).places():
+        at.store(partials, totals.load(at.step))
 
 
 def _totals(block: Block, problem: Reduction, partials: Tensor | None = None) -> PerRow:
@@ -97,6 +113,8 @@ def _totals(block: Block, problem: Reduction, partials: Tensor | None = None) ->
     def term(at: Place) -> Value:
         if partials:
             return at.load(partials, element)
+        if isinstance(block, Abreast):
+            at.prefetch(problem.src.data, block.walk.axes[-1], LINES_AHEAD)
         result: Value = problem.term(m, at.dequantize(problem.src, element))
         return result
 

@@ -20,6 +20,7 @@ from onedpy.jit.code import (
     Index,
     Type,
     Value,
+    integer,
     vector,
 )
 from onedpy.memory.desc import MemoryDesc
@@ -44,6 +45,14 @@ class Access(Enum):
     UNIFORM = auto()
     CONTIGUOUS = auto()
     SCATTERED = auto()
+
+
+class Tail(Value):
+    """A count of lanes that is known to be below LANES, so that a move need not test it."""
+
+    @staticmethod
+    def of(length: Value) -> Tail:
+        return Tail(length.code, (length & LANES - 1).raw)
 
 
 class Dim(NamedTuple):
@@ -78,7 +87,16 @@ class Tensor:
 
     def address(self, code: Code, offset: Value) -> Value:
         bits = self.dtype.bits
-        return code.field(self.name, POINTER).at(offset >> 1 if bits == 4 else offset * (bits // 8))
+        return self._start(code).at(offset >> 1 if bits == 4 else offset * (bits // 8))
+
+    def _start(self, code: Code) -> Value:
+        return code.field(self.name, POINTER)
+
+    def pinned(self, code: Code, index: Sequence[Index]) -> Tensor:
+        """The vectors whose other coordinates are those of `index`, addressed from one pointer."""
+        offset = self.offset(code, index, (d for d in range(len(self.dims)) if d != self.along))
+        nibble = offset & 1 if self.dtype.bits == 4 else 0
+        return Pinned(**vars(self), start=self.address(code, offset), nibble=nibble)
 
     def prefetch(self, code: Code, index: Sequence[Index], level: int = 2) -> None:
         self.address(code, self.offset(code, index)).prefetch(level)
@@ -139,7 +157,7 @@ class Tensor:
         index: Sequence[Index],
         count: Index,
         raw: Value,
-        is_nontemporal: Value | None = None,
+        is_nontemporal: Value | bool = False,
     ) -> None:
         """Write the first `count` lanes, and no other byte.
 
@@ -151,10 +169,10 @@ class Tensor:
             pairs = raw.view(I16)
             stored = raw if self.dtype.bits > 4 else (pairs | pairs.shift_in_zeros(4)).to(I8)
             address = self.address(code, offset)
-            if is_nontemporal is None or raw.bits * LANES < 8 * CACHE_LINE:
+            if is_nontemporal is False or raw.bits * LANES < 8 * CACHE_LINE:
                 address.store(stored)
             else:
-                is_line = is_nontemporal & (address.number % CACHE_LINE == 0)
+                is_line = (address.number % CACHE_LINE == 0) & is_nontemporal
                 code.branch(
                     is_line, lambda: address.store_nontemporal(raw), lambda: address.store(raw)
                 )
@@ -196,9 +214,9 @@ class Tensor:
                 is_whole, lambda: self.address(code, self.offset(code, index)), staged
             )
             step = self.pitch(code, across)
-            _transpose(start, code.where(is_whole, step, line_bytes), out, pitch, lane)
+            transpose(start, code.where(is_whole, step, line_bytes), out, pitch, lane)
         else:
-            _transpose(staged(), line_bytes, out, pitch, lane)
+            transpose(staged(), line_bytes, out, pitch, lane)
 
     def _fastest(
         self,
@@ -215,14 +233,15 @@ class Tensor:
         is_full = code.index(count) >= LANES
         if bits == 4:
             return code.branch(is_full & (offset & 1 == 0), whole, by_lane)
-        if isinstance(count, int) and count >= LANES:
-            return whole()
-        return code.branch(is_full, whole, masked if bits in code.isa.maskable else by_lane)
+        if isinstance(count, int):
+            return whole() if count >= LANES else masked()
+        some = masked if bits in code.isa.maskable else by_lane
+        return some() if isinstance(count, Tail) else code.branch(is_full, whole, some)
 
     def _lanes(
         self, code: Code, index: Sequence[Index], count: Index
     ) -> Iterable[tuple[Value, Value]]:
-        base = self.offset(code, index, (d for d in range(len(self.dims)) if d != self.along))
+        base = self.offset(code, [0 if d == self.along else i for d, i in enumerate(index)])
         for i in code.loop(0, code.min(count, LANES)):
             yield i, base + self.offset(code, moved(index, self.along, i), [self.along])
 
@@ -236,6 +255,22 @@ class Tensor:
             shift = ((offset & 1) * 4).to(I8)
             raw = address.load(I8) & ~(code.constant(0xF, I8) << shift) | raw << shift
         address.store(raw)
+
+
+@dataclass(frozen=True)
+class Pinned(Tensor):
+    """One line of a tensor along its vectors' axis. It ignores an index's other coordinates."""
+
+    start: Value
+    nibble: Index  # The half of its first byte in which a line of 4-bit elements starts.
+
+    def offset(
+        self, code: Code, index: Sequence[Index], axes: Iterable[int] | None = None
+    ) -> Value:
+        return super().offset(code, index, [self.along]) + (self.nibble if axes is None else 0)
+
+    def _start(self, code: Code) -> Value:
+        return self.start
 
 
 class Fields(dict[str, int]):
@@ -337,7 +372,11 @@ def unravel(flat: Value, extents: Sequence[Index]) -> list[Value]:
 def tail_mask(code: Code, count: Index) -> Value:
     """A mask of the first `count` lanes."""
     lanes = code.constants(range(LANES), formats.storage(DataType.s32))
-    return lanes < code.clamp(code.index(count), 0, LANES).to(lanes.element)
+    if isinstance(count, int):
+        return code.constants([lane < count for lane in range(LANES)], integer(1))
+    return lanes < (count if isinstance(count, Tail) else code.clamp(count, 0, LANES)).to(
+        lanes.element
+    )
 
 
 def apply(stages: Iterable[Stage], x: Value, index: Sequence[Index], count: Index) -> Value:
@@ -351,7 +390,7 @@ def apply(stages: Iterable[Stage], x: Value, index: Sequence[Index], count: Inde
     return result
 
 
-def _transpose(src: Value, src_pitch: Index, dst: Value, dst_pitch: Index, element: Type) -> None:
+def transpose(src: Value, src_pitch: Index, dst: Value, dst_pitch: Index, element: Type) -> None:
     """Transpose LANES × LANES elements between two buffers, in squares of one register a row."""
     code, width = src.code, element.width // 8
     size = min(LANES, code.isa.lanes * 4 // width)

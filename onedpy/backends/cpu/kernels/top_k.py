@@ -6,13 +6,14 @@ inverted. Ranks are distinct, so those not yet picked are just those below the l
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from onedpy.backends.cpu.kernels.formats import MAGNITUDE, SIGN, storage
 from onedpy.backends.cpu.kernels.output import element_of, finish
 from onedpy.backends.cpu.kernels.tensor import LANES, moved
 from onedpy.backends.cpu.kernels.vector_math import VectorMath
-from onedpy.backends.cpu.kernels.walk import Lengthwise, Line, Monoid, Place
+from onedpy.backends.cpu.kernels.walk import Block, Line, Monoid, Place
 from onedpy.jit.code import F32, I32, I64, Index, Value, vector
 from onedpy.primitives import epilogue
 from onedpy.primitives.indexing import TopK
@@ -22,7 +23,7 @@ LOWEST = -(1 << 63)
 COLUMN = (1 << 32) - 1
 
 
-def top_k(block: Lengthwise, problem: TopK) -> None:
+def top_k(block: Block, problem: TopK) -> None:
     for line in block.lines():
         row = _Row(line, problem)
         row.pick_columns()
@@ -43,9 +44,9 @@ def _rank(key: Value, column: Value) -> Value:
 
 class _Row:
     def __init__(self, line: Line, problem: TopK) -> None:
-        self.line, self.problem, self.code = line, problem, line.first.code
+        self.line, self.problem, self.code = line, problem, line.code
         self.element = F32 if element_of(problem) == F32 else I32
-        self.top = Line(line.first, line.along, self.code.field("k"))
+        self.top = line.part(0, self.code.field("k"))
         self.indices: Any = problem.indices
 
     def pick_columns(self) -> None:
@@ -57,11 +58,12 @@ class _Row:
             largest = Monoid(code.max, code.constant(SIGN, I32))
             key = line.part(chunk * size, size).total(self._keys, largest)
             leaders.at(chunk * 8).store(_rank(key, chunk * size))
-        leaders.at(chunks * 8).store(best.identity.splat(LANES))
 
         def best_up_to(limit: Value, part: Line) -> Value:
             def ranks(at: Place) -> Value:
-                rank = _rank(self._keys(at), code.constants(range(LANES), I64) + at.step)
+                rank = _rank(
+                    self._keys(at), code.constants(range(LANES), I64) + at.index[line.walk.along]
+                )
                 return code.where(rank <= limit, rank, LOWEST)
 
             return part.total(ranks, best)
@@ -71,7 +73,7 @@ class _Row:
 
         limit = [code.index(~LOWEST)]
         for i in code.loop(0, self.top.length, carry=limit):
-            winner = Line(line.first, line.along, chunks).total(leading, best)
+            winner = line.part(0, chunks).total(leading, best)
             chunk = (~winner & COLUMN) // size
             part = line.part(chunk * size, size)
             pick = best_up_to(limit[0], part)
@@ -82,23 +84,25 @@ class _Row:
                 leaders.at(chunk * 8).store(best_up_to(limit[0], part))
 
     def write_values(self) -> None:
-        code, problem, m = self.code, self.problem, VectorMath(self.code)
-        if problem.softmax:
-            largest = self._value(0)
-            among, values = (
-                (self.line, self._all) if problem.softmax == "all" else (self.top, self._picked)
-            )
-            total = among.total(lambda at: m.exp(values(at) - largest), Monoid.sum(code))
+        problem = self.problem
+        finished = self._softmax() if problem.softmax else lambda x: x.to(element_of(problem))
         for at in self.top.places():
-            x = self._picked(at)
-            finish(
-                problem,
-                m.exp(x - largest) / total if problem.softmax else x.to(element_of(problem)),
-                at,
-            )
+            finish(problem, finished(self._picked(at)), at)
+
+    def _softmax(self) -> Callable[[Value], Value]:
+        """The function that turns values into probabilities."""
+        m, largest, adding = VectorMath(self.code), self._value(0), Monoid.sum(self.code)
+        among, values = self.line, self._all
+        if self.problem.softmax == "top":
+            among, values = self.top, self._picked
+        totals = among.added_to(
+            adding.identity.splat(LANES), lambda at: m.exp(values(at) - largest), adding
+        )
+        total = totals.reduce(adding.combine)
+        return lambda x: m.exp(x - largest) / total
 
     def _index(self, column: Index) -> list[Index]:
-        return moved(self.line.first.index, self.line.along, column)
+        return moved(self.line.first, self.line.walk.along, column)
 
     def _all(self, at: Place) -> Value:
         return at.dequantize(self.problem.src, self.element)
@@ -125,5 +129,7 @@ class _Row:
         values = [code.constant(0, self.element, LANES)]
         for lane in code.loop(0, code.min(at.count, LANES), carry=values):
             is_own = code.constants(range(LANES), I32) == lane.to(I32)
-            values[0] = code.where(is_own, self._value(at.step + lane), values[0])
+            values[0] = code.where(
+                is_own, self._value(at.index[self.line.walk.along] + lane), values[0]
+            )
         return values[0]

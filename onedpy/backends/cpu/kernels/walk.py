@@ -7,22 +7,26 @@ element of each of LANES rows, is up to the layout, and only this file knows it.
 
 from __future__ import annotations
 
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any, NamedTuple, TypeAlias
 
 from onedpy.backends.cpu.kernels import formats
 from onedpy.backends.cpu.kernels.boxes import box_origin
-from onedpy.backends.cpu.kernels.tensor import LANES, apply, moved, tail_mask
-from onedpy.jit.code import F32, TASK_PARAMETERS, Code, Index, Type, Value, vector
+from onedpy.backends.cpu.kernels.tensor import LANES, Access, Tail, Tensor, moved, tail_mask
+from onedpy.backends.cpu.kernels.vector_math import VectorMath
+from onedpy.jit.code import F32, I64, TASK_PARAMETERS, Bookmark, Code, Index, Type, Value, vector
 from onedpy.jit.isa import Isa
 from onedpy.primitives import epilogue
 from onedpy.primitives.epilogue import Stage
 
 MAX_BLOCK_ROWS = 1024
+SEGMENT = (
+    4096  # A long line is summed in segments of this length, so that its total does not drift.
+)
+SHORTEST_RUN = 64
 ACCUMULATORS = 4  # So many registers hide the latency of a fold's additions.
 
 
@@ -34,43 +38,127 @@ class Walk(NamedTuple):
     axes: tuple[int, ...]  # The axes that a row runs along, outermost first.
     across: int  # The axis along which the rows of a block follow one another.
     along: int  # The axis of the vectors: the last of `axes`, or else `across`.
+    is_nontemporal: bool = False  # Whether stores bypass the caches.
+
+
+@dataclass(frozen=True)
+class Line:
+    """`length` elements along the vectors' axis, from the index `first` on."""
+
+    walk: Walk
+    first: Sequence[Index]
+    length: Value
+    row: Index = 0  # The number, within its block, of the row that it is a part of.
+
+    @property
+    def code(self) -> Code:
+        return self.length.code
+
+    def part(self, start: Index, length: Index) -> Line:
+        """A part that ends with this line at the latest."""
+        first = moved(self.first, self.walk.along, start)
+        return replace(self, first=first, length=self.code.min(length, self.length - start))
+
+    def in_row(self, row: Index) -> Line:
+        """The same columns of another row of a matrix, or of a stack of matrices."""
+        along = self.walk.along
+        return replace(self, first=[*self.first[: along - 1], row, *self.first[along:]])
+
+    def places(self) -> Iterator[Place]:
+        """The loop's body is emitted twice: for the whole vectors, and for the tail."""
+        code, whole = self.code, self.length & -LANES
+        start = code.bookmark()
+        for i in code.loop(0, whole, LANES):
+            yield Place(self, start, i, LANES)
+        with code.when(whole < self.length):
+            yield Place(self, code.bookmark(), whole, Tail.of(self.length))
+
+    def total(self, term: Term, monoid: Monoid) -> Value:
+        """The total of a short line, or of terms that are not rounded."""
+        return self._fold(term, monoid).reduce(monoid.combine)
+
+    def added_to(self, total: Value, term: Term, monoid: Monoid) -> Value:
+        """Join the terms to a vector of totals, in an order that only the length decides."""
+        carry = [total]
+        for start in self.code.loop(0, self.length, SEGMENT, carry):
+            carry[0] = monoid.combine(self.part(start, SEGMENT)._fold(term, monoid), carry[0])
+        return carry[0]
+
+    def _fold(self, term: Term, monoid: Monoid) -> Value:
+        code, identity = self.code, monoid.identity
+        totals = [identity.splat(LANES)] * (ACCUMULATORS * code.isa.lanes // LANES)
+        stride, start = len(totals) * LANES, code.bookmark()
+        unrolled, whole = self.length & -stride, self.length & -LANES
+        for i in code.loop(0, unrolled, stride, totals):
+            terms = [term(Place(self, start, i + j, LANES)) for j in range(0, stride, LANES)]
+            totals[:] = map(monoid.add, terms, totals)
+        total = [reduce(monoid.combine, totals)]
+        for i in code.loop(unrolled, whole, LANES, total) if stride > LANES else ():
+            total[0] = monoid.add(term(Place(self, start, i, LANES)), total[0])
+
+        def with_tail() -> Value:
+            at = Place(self, start, whole, Tail.of(self.length))
+            return monoid.add(code.where(tail_mask(code, at.count), term(at), identity), total[0])
+
+        return code.branch(whole == self.length, lambda: total[0], with_tail)
 
 
 @dataclass(frozen=True)
 class Place:
     """Where a vector is. Its methods take the parts of a problem from `Fields.without_sizes`."""
 
-    code: Code
-    index: Sequence[Index]
+    line: Line
+    before: Bookmark  # What is the same for the whole line is computed there.
+    step: Index  # The elements of the line that come before it.
     count: Index  # The lanes from here on hold nothing.
-    row: Index = 0  # The number, within the block, of the first lane's row.
-    step: Index = 0  # The number of elements before it in that row, with whole vectors for tails.
+
+    @property
+    def code(self) -> Code:
+        return self.line.code
+
+    @property
+    def index(self) -> list[Index]:
+        return moved(self.line.first, self.line.walk.along, self.step)
+
+    def on(self, line: Line) -> Place:
+        """The same place on another line, which is known before this one's loop."""
+        return replace(self, line=line)
 
     def load(self, tensor: Any, element: Type = F32) -> Value:
-        loaded: Value = tensor.load(self.code, self.index, self.count, element)
-        return loaded
+        code, pinned = self.code, self._pinned(tensor)
+        if pinned.access is Access.UNIFORM and pinned.dims[pinned.along].group == 1:
+            with code.hoisted(self.before):
+                return pinned.load(code, self.line.first, LANES, element)
+        return pinned.load(code, self.index, self.count, element)
 
     def load_bits(self, tensor: Any) -> Value:
-        raw: Value = tensor.load_bits(self.code, self.index, self.count)
-        return raw
+        return self._pinned(tensor).load_bits(self.code, self.index, self.count)
 
     def dequantize(self, tensor: Any, element: Type = F32) -> Value:
         return self.apply(epilogue.dequantization(tensor), self.load(tensor.data, element))
 
     def apply(self, stages: Iterable[Stage], x: Value) -> Value:
-        return apply(stages, x, self.index, self.count)
+        load = partial(self.load, element=x.element)
+        result: Value = epilogue.apply(stages, VectorMath(self.code), x, load)
+        return result
 
     def store(self, tensor: Any, x: Value) -> None:
         self.store_bits(tensor, formats.encode(x, tensor.dtype))
 
     def store_bits(self, tensor: Any, raw: Value) -> None:
-        is_nontemporal = self.code.field("is_nontemporal") != 0
-        tensor.store_bits(self.code, self.index, self.count, raw, is_nontemporal)
+        bypass = self.line.walk.is_nontemporal
+        self._pinned(tensor).store_bits(self.code, self.index, self.count, raw, bypass)
 
-    def with_coordinate(self, axis: int, coordinate: Index) -> Place:
-        index = list(self.index)
-        index[axis] = coordinate
-        return Place(self.code, index, self.count, self.row, self.step)
+    def prefetch(self, tensor: Any, axis: int = 0, distance: Index = 0) -> None:
+        """Prefetch this vector, or the one that lies some way on along an axis."""
+        with self.code.hoisted(self.before):
+            there = self.on(replace(self.line, first=moved(self.line.first, axis, distance)))
+        if tensor.access is Access.CONTIGUOUS:
+            there._pinned(tensor).prefetch(self.code, there.index, level=1)
+
+    def _pinned(self, tensor: Tensor) -> Tensor:
+        with self.code.hoisted(self.before):
+            return tensor.pinned(self.code, self.line.first)
 
 
 Term: TypeAlias = Callable[[Place], Value]
@@ -81,10 +169,19 @@ class Monoid(NamedTuple):
 
     combine: Callable[[Value, Value], Value]
     identity: Value
+    accumulate: Callable[[Value, Value], Value] | None = None  # It joins a term, if that differs.
 
     @staticmethod
     def sum(code: Code) -> Monoid:
         return Monoid(Value.__add__, code.constant(0, F32))
+
+    @staticmethod
+    def sum_of_squares(code: Code) -> Monoid:
+        return Monoid.sum(code)._replace(accumulate=lambda x, total: code.multiply_add(x, x, total))
+
+    def add(self, term: Value, total: Value) -> Value:
+        """The total goes second, where x86's `maxps` keeps it if either is NaN."""
+        return (self.accumulate or self.combine)(term, total)
 
 
 class PerRow:
@@ -102,53 +199,6 @@ class PerRow:
         self.memory.at(row * self.width).store(value)
 
 
-@dataclass(frozen=True)
-class Line:
-    """A run of elements along the axis of the vectors."""
-
-    first: Place
-    along: int
-    length: Index
-
-    def part(self, start: Index, length: Index) -> Line:
-        """The part that starts at a multiple of LANES, and ends with this line at the latest."""
-        rest = self.first.code.min(length, self.length - start)
-        return Line(self.place(start, rest), self.along, rest)
-
-    def place(self, distance: Index, count: Index) -> Place:
-        at = self.first
-        return Place(
-            at.code, moved(at.index, self.along, distance), count, at.row, at.step + distance
-        )
-
-    def places(self) -> Iterator[Place]:
-        """The loop's body is emitted twice: for the whole vectors, and for the tail."""
-        code = self.first.code
-        whole = code.index(self.length) & -LANES
-        for i in code.loop(0, whole, LANES):
-            yield self.place(i, LANES)
-        with code.when(whole < self.length):
-            yield self.place(whole, self.length - whole)
-
-    def fold(self, term: Term, monoid: Monoid) -> Value:
-        """A vector whose lanes add up to the line's total, in an order that the length decides."""
-        code, (combine, identity) = self.first.code, monoid
-        totals = [identity.splat(LANES)] * (ACCUMULATORS * code.isa.lanes // LANES)
-        stride = len(totals) * LANES
-        unrolled = code.index(self.length) & -stride
-        for i in code.loop(0, unrolled, stride, totals):
-            terms = [term(self.place(i + j, LANES)) for j in range(0, stride, LANES)]
-            totals[:] = map(combine, totals, terms)
-        total = [reduce(combine, totals)]
-        for i in code.loop(unrolled, self.length, LANES, total):
-            at = self.place(i, self.length - i)
-            total[0] = combine(total[0], code.where(tail_mask(code, at.count), term(at), identity))
-        return total[0]
-
-    def total(self, term: Term, monoid: Monoid) -> Value:
-        return self.fold(term, monoid).reduce(monoid.combine)
-
-
 class Block(ABC):
     """`rows` rows from the index `origin` on, with `lengths[d]` elements along their axis d."""
 
@@ -159,8 +209,8 @@ class Block(ABC):
         self.origin, self.rows, self.lengths = origin, rows, lengths
 
     @abstractmethod
-    def places(self) -> Iterator[Place]:
-        """A pass over every vector."""
+    def lines(self) -> Iterator[Line]:
+        """A pass over the block, a line at a time."""
 
     @abstractmethod
     def fold(self, term: Term, monoid: Monoid) -> PerRow:
@@ -171,17 +221,35 @@ class Block(ABC):
         """The number of each lane's row."""
 
     @abstractmethod
-    def slot(self, at: Place) -> Index:
-        """The place of a vector in a dense copy of the block, in elements."""
+    def number(self, line: Line) -> Index:
+        """A line's number within a block of whole rows that have one axis."""
 
-    def row_vectors(self) -> Iterator[Place]:
-        """A pass over the rows themselves, a lane for each."""
-        for row in self.code.loop(0, self.rows, LANES):
-            yield Place(self.code, moved(self.origin, self.walk.across, row), self.rows - row, row)
+    def slot(self, memory: Value, at: Place) -> Value:
+        """The address of a vector in a dense f32 copy of such a block."""
+        along = self.walk.along
+        with self.code.hoisted(at.before):
+            width = self.rows if along == self.walk.across else self.lengths[along]
+            first = at.line.first[along] - self.origin[along]
+            start = memory.at(((width + (LANES - 1) & -LANES) * self.number(at.line) + first) * 4)
+        return start.at(at.step * 4)
+
+    @property
+    def abreast(self) -> Line:
+        """The first element of each row."""
+        return Line(self.walk._replace(along=self.walk.across), self.origin, self.rows)
+
+    def prefetch_next(self, tensor: Any, at: Place) -> None:
+        """Prefetch the next block's vector, so that memory is busy in a pass over the cache."""
+        at.prefetch(tensor, self.walk.across, self.rows)
+
+    def prefetch_output(self, tensor: Any, at: Place) -> None:
+        """Prefetch the vector that a later pass will write."""
+        if not self.walk.is_nontemporal:
+            at.prefetch(tensor)
 
     def update(self, numbers: PerRow, function: Callable[[Value], Value]) -> PerRow:
-        for at in self.row_vectors():
-            numbers.store(at.row, function(numbers.load(at.row)))
+        for row in self.code.loop(0, self.rows, LANES):
+            numbers.store(row, function(numbers.load(row)))
         return numbers
 
     def _indices(
@@ -199,56 +267,67 @@ class Lengthwise(Block):
     """A vector is a piece of one row."""
 
     def lines(self) -> Iterator[Line]:
-        """A pass over the lines. A row of one axis is one line."""
         for row in self.code.loop(0, self.rows):
             yield from self._lines_of(row)
 
-    def places(self) -> Iterator[Place]:
-        return itertools.chain.from_iterable(line.places() for line in self.lines())
-
     def fold(self, term: Term, monoid: Monoid) -> PerRow:
-        totals, is_one_line = PerRow(self.code, monoid.identity.type), len(self.walk.axes) == 1
+        totals = PerRow(self.code, monoid.identity.type)
         for row in self.code.loop(0, self.rows):
             total = [monoid.identity.splat(LANES)]
             for line in self._lines_of(row, total):
-                own = line.fold(term, monoid)
-                total[0] = own if is_one_line else monoid.combine(total[0], own)
+                total[0] = line.added_to(total[0], term, monoid)
             totals.store(row, total[0].reduce(monoid.combine))
         return totals
 
     def read(self, numbers: PerRow, at: Place) -> Value:
-        return numbers.load(at.row, 0).splat(LANES)
+        with self.code.hoisted(at.before):
+            return numbers.load(at.line.row, 0).splat(LANES)
 
-    def slot(self, at: Place) -> Index:
-        return at.row * (self.lengths[self.walk.along] + (LANES - 1) & -LANES) + at.step
+    def number(self, line: Line) -> Index:
+        return line.row
 
     def _lines_of(self, row: Value, carry: list[Value] | None = None) -> Iterator[Line]:
         *outer, along = self.walk.axes
         for index in self._indices(moved(self.origin, self.walk.across, row), outer, carry):
-            yield Line(Place(self.code, index, LANES, row), along, self.lengths[along])
+            yield Line(self.walk, index, self.lengths[along], row)
 
 
 class Abreast(Block):
     """A vector has one element of each of LANES rows."""
 
-    def places(self) -> Iterator[Place]:
-        last = self.walk.axes[-1]
-        for index in self._indices(self.origin, self.walk.axes):
-            for at in Line(Place(self.code, index, LANES), self.walk.along, self.rows).places():
-                yield Place(self.code, at.index, at.count, at.step, index[last] - self.origin[last])
+    def lines(self, carry: list[Value] | None = None) -> Iterator[Line]:
+        for index in self._indices(self.origin, self.walk.axes, carry):
+            yield Line(self.walk, index, self.rows)
 
     def fold(self, term: Term, monoid: Monoid) -> PerRow:
-        totals = PerRow(self.code, monoid.identity.type)
-        self.update(totals, lambda _: monoid.identity.splat(LANES))
-        for at in self.places():
-            totals.store(at.row, monoid.combine(totals.load(at.row), term(at)))
+        """A row of n terms is summed in runs of √n, so that its total does not drift."""
+        code, identity = self.code, monoid.identity.splat(LANES)
+        totals, recent = (
+            self.update(PerRow(code, identity.element), lambda _: identity) for _ in range(2)
+        )
+
+        def flush() -> None:
+            for row in code.loop(0, self.rows, LANES):
+                totals.store(row, monoid.combine(recent.load(row), totals.load(row)))
+                recent.store(row, identity)
+
+        length = reduce(Value.__mul__, (self.lengths[d] for d in self.walk.axes))
+        run = code.max(code.lanewise("sqrt", length.to(F32)).to(I64), SHORTEST_RUN)
+        pending = [code.index(0)]
+        for line in self.lines(pending):
+            with code.when(pending[0] == run):
+                flush()
+            pending[0] = code.where(pending[0] == run, 1, pending[0] + 1)
+            for at in line.places():
+                recent.store(at.step, monoid.add(term(at), recent.load(at.step)))
+        flush()
         return totals
 
     def read(self, numbers: PerRow, at: Place) -> Value:
-        return numbers.load(at.row)
+        return numbers.load(at.step)
 
-    def slot(self, at: Place) -> Index:
-        return at.step * (self.rows + (LANES - 1) & -LANES) + at.row
+    def number(self, line: Line) -> Index:
+        return line.first[self.walk.axes[0]]
 
 
 def emit_rows(walk: Walk, kernel: Callable[..., None], *arguments: object) -> Code:
@@ -263,6 +342,6 @@ def emit_rows(walk: Walk, kernel: Callable[..., None], *arguments: object) -> Co
     for first in code.loop(0, lengths[walk.across], block_rows):
         rows = code.min(block_rows, lengths[walk.across] - first)
         kernel(kind(walk, moved(origin, walk.across, first), rows, lengths), *arguments)
-    with code.when(code.field("is_nontemporal") != 0):
+    if walk.is_nontemporal:
         code.builder.fence("seq_cst")
     return code
