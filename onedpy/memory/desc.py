@@ -304,9 +304,9 @@ class MemoryDesc:
         ]
         return self.from_axes(dims, self.dtype, axes, offset=self.offset, padded_dims=padded)
 
-    def with_dtype(self, dtype: DataType) -> MemoryDesc:
+    def with_dtype(self, dtype: object) -> MemoryDesc:
         """The same dims and strides, counted in elements of another type."""
-        return self._replace(dtype=dtype)
+        return self._replace(dtype=DataType.of(dtype))
 
     def rebased(self) -> tuple[int, MemoryDesc]:
         """The whole bytes before the first element, and the descriptor that starts after them."""

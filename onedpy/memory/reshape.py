@@ -21,10 +21,6 @@ def reshape_axes(
     dims: Sequence[int], padded: Sequence[int], axes: Sequence[Axis], new_dims: Sequence[int]
 ) -> tuple[list[Axis], list[int]]:
     """The axes and padded dims that keep every element in place. No dim may be 0."""
-    refusal = InvalidArgument(
-        f"reshape from {tuple(dims)} to {tuple(new_dims)} would move elements: it can split dims "
-        "that have no padding, and merge dense, unblocked neighbours. Reorder to row-major first"
-    )
     old = deque(dim for dim in map(_Dim, dims, padded, axes) if dim.padded > 1)
     new = deque(new_dims)
     result: list[_Dim] = []
@@ -43,11 +39,18 @@ def reshape_axes(
                     extents.append(new.popleft())
             regrouped = _regroup(run, extents)
             if regrouped is None:
-                raise refusal
+                raise _refusal(dims, new_dims)
             result += regrouped
     if old:
-        raise refusal
+        raise _refusal(dims, new_dims)
     return [dim.axis for dim in result], [dim.padded for dim in result]
+
+
+def _refusal(dims: Sequence[int], new_dims: Sequence[int]) -> InvalidArgument:
+    return InvalidArgument(
+        f"reshape from {tuple(dims)} to {tuple(new_dims)} would move elements: it can split dims "
+        "that have no padding, and merge dense, unblocked neighbours. Reorder to row-major first"
+    )
 
 
 def _regroup(run: list[_Dim], extents: list[int]) -> list[_Dim] | None:

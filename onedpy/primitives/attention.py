@@ -46,7 +46,10 @@ class AttentionOperation(Operation):
 
     def check(self, dims: Dims) -> None:
         shapes = query, key, value, dst = [dims[name] for name in ("query", "key", "value", "dst")]
-        given = f"query {query}, key {key}, value {value} and dst {dst}"
+
+        def given() -> str:  # Formatting a size pins a trace to it, so only an error may.
+            return f"query {query}, key {key}, value {value} and dst {dst}"
+
         if (
             any(len(shape) != 4 for shape in shapes)
             or (key[0], key[3]) != (query[0], query[3])
@@ -54,16 +57,16 @@ class AttentionOperation(Operation):
             or dst != (*query[:3], value[3])
         ):
             raise InvalidArgument(
-                f"{given} must be (B, H, Sq, D), (B, Hkv, Sk, D), (B, Hkv, Sk, Dv) and "
+                f"{given()} must be (B, H, Sq, D), (B, Hkv, Sk, D), (B, Hkv, Sk, Dv) and "
                 f"(B, H, Sq, Dv)"
             )
         heads, shared = query[1], key[1]
         if RUNTIME not in (heads, shared) and (not shared or heads % shared):
-            raise InvalidArgument(f"{given}: the query's heads must be a multiple of the key's")
+            raise InvalidArgument(f"{given()}: the query's heads must be a multiple of the key's")
         if max(key[3], value[3]) > MAX_HEAD_SIZE or key[3] == 0:
-            raise InvalidArgument(f"{given}: a head's size must be from 1 to {MAX_HEAD_SIZE}")
+            raise InvalidArgument(f"{given()}: a head's size must be from 1 to {MAX_HEAD_SIZE}")
         if max(query[2], key[2]) > MAX_LENGTH:
-            raise InvalidArgument(f"{given}: there may be at most 2**30 queries and keys")
+            raise InvalidArgument(f"{given()}: there may be at most 2**30 queries and keys")
         for name, extent in (("key_lengths", query[0]), ("sinks", heads)):
             if dims.get(name, (extent,)) != (extent,):
                 raise InvalidArgument(f"{name} has dims {dims[name]}, expected {(extent,)}")

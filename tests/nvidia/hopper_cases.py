@@ -8,6 +8,7 @@ from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
 from onedpy.backends.gpu.portable.reorder import GenericReorder
 from onedpy.backends.nvidia.device import CudaDevice
+from onedpy.backends.nvidia.sm90.attention.implementation import HopperAttention
 from onedpy.backends.nvidia.sm90.matmul import HopperMatmul
 from onedpy.backends.routed import Routed
 from onedpy.execution.primitive import Primitive
@@ -161,10 +162,10 @@ LAYERS = {
 
 
 IMPLEMENTATIONS = {
+    **PORTABLE,
     "matmul": (HopperMatmul, GenericMatmul),
     "routed_matmul": Routed.of((HopperMatmul, GenericMatmul)),
-    "elementwise": (GenericReorder,),
-    **PORTABLE,
+    "attention": (HopperAttention, *PORTABLE["attention"]),
 }
 
 

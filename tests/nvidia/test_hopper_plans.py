@@ -16,6 +16,7 @@ from onedpy.backends.nvidia import nvrtc
 from onedpy.backends.nvidia.sm90.architecture import H100
 from onedpy.backends.nvidia.sm90.launch import HopperGemm
 from onedpy.backends.nvidia.sm90.tensor_map import TmaTensor
+from onedpy.execution.implementation import Rank
 from onedpy.memory.scratchpad import Scratchpad
 from tests.nvidia.hopper_cases import (
     BLOCKS,
@@ -78,6 +79,12 @@ def test_other_weights_pay_for_no_check(name):
 def test_swish_is_approximate_only_where_that_is_accurate(alpha, is_approximate):
     source = text(kernel(W8A8.but(post_ops=[Eltwise("swish", alpha)]), "5x320:320x144"))
     assert (source.count("approx_logistic(") > 1) == is_approximate
+
+
+@pytest.mark.parametrize(("m", "rank"), [(1, Rank.FIRST), (512, Rank.SECOND)])
+def test_a_float_head_is_ours_while_it_only_reads_its_weights(m, rank):
+    pd = Matmul("bf16:bf16:f32", "ab:ba:ab").pd(PLANNER, f"{m}x4096:4096x128256", "sm90")
+    assert pd.resolved.rank is rank
 
 
 def test_experts_compile():

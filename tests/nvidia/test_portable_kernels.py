@@ -73,7 +73,19 @@ def test_the_indexing_kernels_compile(arch):
     od.top_k_pd(engine, MD((30, 9000), "f64"), MD((30, 8), "f64"), picks, softmax="all").create()
     od.route_pd(engine, picks, experts=128).create()
     od.gather_pd(engine, MD((240, 64), "bf16"), picks, MD((30, 64), "bf16")).create()
-    assert engine.device.built == ["top_k", "top_k", "route", "gather"]
+    assert engine.device.built == ["top_k", "top_k", "top_k", "route", "gather"]
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_100"])
+def test_the_layers_kernels_compile(arch):
+    engine, x, heads = compiler(arch), MD((3, 70000), "bf16"), MD((1, 2, 300, 64), "f16")
+    od.softmax_pd(engine, x, x).create()
+    od.layer_norm_pd(engine, heads, MD(heads.dims, "f8_e4m3"), dynamic(axes=(0, 1, 2))).create()
+    od.attention_pd(engine, heads, heads, heads, heads, causal=True).create()
+    od.rotary_pd(engine, heads, MD((300, 32), "f32"), heads).create()
+    od.scatter_pd(engine, heads, MD((300,), "s64"), heads).create()
+    expected = ["rows", "rows", "rows", "attention", "attention_merge", "rotary", "scatter"]
+    assert engine.device.built == expected
 
 
 def test_source_does_not_depend_on_sizes():

@@ -11,7 +11,7 @@ from onedpy.execution import shapes
 from onedpy.execution.primitive import Primitive
 from onedpy.runtime.launch import NativeFunction
 from tests.nvidia.hopper_cases import BLOCKS, EXPERTS, LAYERS, PLANNER, W4A16, W8A8
-from tests.support import Matmul, Param, Reorder
+from tests.support import Attention, LayerNorm, Matmul, Param, Reorder, Softmax
 
 EXTENTS = (*range(1, 70, 3), *range(70, 5000, 131), 100_000)
 ROWS = Reorder("bf16:s8", scales={"dst": Param(0, dynamic=True)}, runtime="a")
@@ -50,6 +50,11 @@ def binding(primitive, case, shape):
         (Matmul("s8:s8:f32", "abc:acb:abc", runtime="N"), "8x4x128:8x128x{}", 32),
         (Matmul("bf16:bf16:f32", runtime="K"), "4x{0}:{0}x64", 32),
         (Matmul("f32:f32:f32", runtime="K"), "4x{0}:{0}x64", 8),
+        (Attention("bf16:bf16:bf16:bf16", runtime="K"), "1x32x1x128:8x{}", 12),
+        (Attention("bf16:bf16:bf16:bf16", runtime="QK", causal=True), "1x32x{0}x128:8x{0}", 20),
+        (Attention("f32:f32:f32:f32", runtime="K"), "1x32x1x128:8x{}", 8),
+        (LayerNorm("bf16:bf16", runtime="a"), "{}x4096", 4),
+        (Softmax("bf16:bf16", runtime="a"), "{}x128256", 4),
     ],
 )
 def test_every_shape_gets_what_planning_would_give(traces, case, shape, most_traces):

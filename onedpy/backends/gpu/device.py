@@ -27,6 +27,8 @@ class KernelSource(NamedTuple):
     """Whether products and sums may be fused, which makes results vary with a kernel's shape."""
     shared_bytes: int = 0
     """The dynamic shared memory that its launches ask for."""
+    cluster: int = 1
+    """The blocks of a cluster, if they may be more than the 8 that need no permission."""
 
 
 class KernelDevice(Device):
@@ -41,6 +43,11 @@ class KernelDevice(Device):
         self._loading = threading.RLock()
         self._started: set[KernelSource] = set()
         self._spare_threads = threading.Semaphore(max(get_num_threads() - 1, 1))
+
+    @property
+    def max_cluster(self) -> int:
+        """The most blocks that can form a cluster, and read one another's shared memory."""
+        return 1
 
     @abstractmethod
     def compile(self, source: KernelSource) -> bytes:

@@ -25,7 +25,8 @@ from onedpy.runtime.native import PER_THREAD, stream_handle, stream_identity
 
 OLDEST_DRIVER = 13000
 OLDEST_CAPABILITY = (7, 5)
-OLDEST_TO_OVERLAP = (9, 0)
+OLDEST_TO_OVERLAP = HOPPER = (9, 0)
+PORTABLE_CLUSTER, HOPPER_CLUSTER = 8, 16
 
 
 class CudaDevice(DriverDevice):
@@ -56,6 +57,10 @@ class CudaDevice(DriverDevice):
         # The primary context is the one that PyTorch and CuPy use.
         self.context = check(cu.cuDevicePrimaryCtxRetain(self.handle))
         self.transfers = CudaQueue(self, self.context)
+
+    @property
+    def max_cluster(self) -> int:
+        return HOPPER_CLUSTER if self.capability == HOPPER else 1
 
     def attribute(self, name: str) -> int:
         which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -122,11 +127,14 @@ class CudaDevice(DriverDevice):
 
     def load(self, binary: bytes, source: KernelSource) -> int:
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        large = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
         with self.current():
             module = check(cu.cuModuleLoadData(binary))
             function = check(cu.cuModuleGetFunction(module, source.name.encode()))
             if source.shared_bytes:
                 check(cu.cuFuncSetAttribute(function, limit, source.shared_bytes))
+            if source.cluster > PORTABLE_CLUSTER:
+                check(cu.cuFuncSetAttribute(function, large, 1))
         return int(function)
 
     def launch(

@@ -47,6 +47,28 @@ FUNCTION void launch_dependent_grids() {
   if (gridDim.x <= SPARE_SMS) launch_dependent_grids()
 // Quantising rows leaves the SMs room enough, and a matmul that follows gains from the early start.
 #define ENTER_BEFORE_MATMUL() await_previous_grid(), launch_dependent_grids()
+
+#define CLUSTER_KERNEL(name) \
+  extern "C" __global__ void __launch_bounds__(THREADS) __cluster_dims__(CLUSTER, 1, 1) name
+
+// Waits for the threads of the cluster that have not exited. It orders no memory.
+FUNCTION void cluster_sync_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// Synchronises the cluster, so that each block sees what the others stored in their own shared
+// memory. A full release fence would also wait for global memory, which takes about a microsecond.
+FUNCTION void cluster_sync() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  cluster_sync_relaxed();
+}
+
+// Maps `pointer` to the same place in the shared memory of the cluster's block `rank`.
+template <class T> FUNCTION const T* map_shared_rank(const T* pointer, int rank) {
+  const T* mapped;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(pointer), "r"(rank));
+  return mapped;
+}
 #endif
 
 #define NATIVE_ROUND

@@ -11,11 +11,10 @@ from onedpy.backends.gpu.portable.reorder import GenericReorder
 from onedpy.backends.nvidia.cublaslt.library import describe_version
 from onedpy.backends.nvidia.cublaslt.matmul import CublasLtMatmul, ImmaMatmul
 from onedpy.backends.nvidia.cublaslt.transform import TransformReorder
-from onedpy.backends.nvidia.device import CudaDevice
+from onedpy.backends.nvidia.device import HOPPER, CudaDevice
+from onedpy.backends.nvidia.sm90.attention.implementation import HopperAttention
 from onedpy.backends.nvidia.sm90.matmul import HopperMatmul
 from onedpy.backends.routed import Routed
-
-HOPPER = (9, 0)
 
 
 def open_device(index: int) -> CudaDevice:
@@ -28,5 +27,7 @@ def open_device(index: int) -> CudaDevice:
         "routed_matmul": Routed.of(matmuls),
         "elementwise": (GenericReorder, TransformReorder),
     }
+    if device.capability == HOPPER:
+        device.implementation_lists["attention"] = HopperAttention, *PORTABLE["attention"]
     device.library_versions["cuBLASLt"] = partial(describe_version, device)
     return device

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from onedpy.backends.gpu.device import KernelDevice
-from onedpy.backends.gpu.portable.box import Box, run_bits
+from onedpy.backends.gpu.portable.box import Box, IndexBit, run_bits
 from onedpy.backends.gpu.portable.builder import (
     THREADS,
     ZERO,
@@ -41,6 +41,17 @@ BATCH, HEAD, KV_HEAD, QUERY, KEY, COLUMN = map(
     Expr, ("batch", "head", "kv_head", "query", "key", "column")
 )
 AT_QUERY, AT_KEY = (BATCH, HEAD, QUERY, COLUMN), (BATCH, KV_HEAD, KEY, COLUMN)
+
+
+def box_size(tensor: Quantized) -> int:
+    """The most elements of a head that can be one box."""
+    return 1 << len(run_bits(-1, tensor.dtype, tensor.desc.dims[-1]))
+
+
+def row_tiles(problem: Attention, rows: int) -> int:
+    """How many tiles of so many rows there are, in all the batches and heads."""
+    batches, kv_heads = problem.key.desc.dims[:2]
+    return batches * kv_heads * ceil_div(problem.rows, rows)
 
 
 class Splits(NamedTuple):
@@ -90,28 +101,29 @@ class AttentionSource:
         self.problem = problem
         self.builder = KernelBuilder(device, problem)
 
-    def box(self, tensor: Quantized, size: int, at: Sequence[Expr]) -> Box:
-        """A box of up to `size` neighbouring elements of a head."""
-        bits = run_bits(len(at) - 1, tensor.dtype, tensor.desc.dims[-1], size)
+    def box(self, tensor: Quantized, at: Sequence[Expr], size: int) -> Box:
+        """A box of `size` neighbouring elements of a head, which is a power of two."""
+        bits = [IndexBit(len(at) - 1, place) for place in range(size.bit_length() - 1)]
         return Box(self.builder, Elementwise(src=tensor, dst=self.problem.dst), bits, at)
 
-    def scores(self) -> dict[str, object]:
-        """$keys, a `Keys`, and $score, which is that of the variable `product` with its mask."""
-        builder, problem = self.builder, self.problem
+    def keys(self, load: str = "load_32") -> str:
+        """The batch's `Keys`. Its length is read by the function `load`."""
+        builder, problem, lengths = self.builder, self.problem, self.problem.key_lengths
         capacity = builder.size("capacity", problem.key.desc.dims[2])
         queries = builder.size("queries", problem.src.desc.dims[2])
-        length, window = capacity, builder.size("window", problem.window or 0)
-        if problem.key_lengths:
-            length = builder.load_index(problem.key_lengths, [BATCH, ZERO, ZERO, ZERO])
+        length, window = str(capacity), builder.size("window", problem.window or 0)
+        if lengths:
+            offset = builder.offset(lengths, [BATCH, ZERO, ZERO, ZERO])
+            length = f"{load}({builder.pointer(lengths)}, {offset})"
+        return f"keys_of((int){length}, {capacity}, {queries}, {window})"
+
+    def scores(self) -> dict[str, object]:
+        """$keys, and $score, which is that of the variable `product` with its mask."""
+        builder, problem = self.builder, self.problem
         score = problem.score(builder.math, Expr("product", builder.real))
         if problem.mask:
             score += builder.loader([BATCH, HEAD, QUERY, KEY])(problem.mask)
-        return {"keys": f"keys_of((int){length}, {capacity}, {queries}, {window})", "score": score}
-
-    def row_tiles(self, rows: int) -> int:
-        """How many tiles of so many rows there are, in all the batches and heads."""
-        batches, kv_heads = self.problem.key.desc.dims[:2]
-        return batches * kv_heads * ceil_div(self.problem.rows, rows)
+        return {"keys": self.keys(), "score": score}
 
     def blocks_of_rows(self, rows: int, parts: int) -> dict[str, object]:
         """The placeholders of kernels/attention_locate.c."""
@@ -174,11 +186,11 @@ class GenericAttention(Generated[Attention]):
         value_size = problem.value.desc.dims[-1]
         room = power_of_two_for(max(head_size, value_size, KEY_TILE), MAX_HEAD_SIZE)
         rows = power_of_two_for(problem.rows, min(MAX_ROWS, MAX_QUERY_ELEMENTS // room))
-        tiles, parts, splits = source.row_tiles(rows), 1, None
+        tiles, parts, splits = row_tiles(problem, rows), 1, None
         if keys > KEY_TILE and not problem.attr.batch_invariant:
             parts = min(ceil_div(BUSY_BLOCKS, tiles), ceil_div(keys, KEY_TILE), MAX_SPLITS)
             splits = Splits.book(problem, parts, scratch)
-        box = source.box(problem.key, room, AT_KEY)
+        box = source.box(problem.key, AT_KEY, box_size(problem.key))
         substitutions = {
             **source.blocks_of_rows(rows, parts),
             **source.scores(),

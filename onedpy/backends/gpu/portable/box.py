@@ -144,6 +144,12 @@ class Box:
         """Statements that fill `values`."""
         return self._update(partial(compute, self.builder, self.problem))
 
+    def load_codes(self, operand: Operand, words: str) -> str:
+        """Statements that fill `words` with the operand's bits, if it has a vector in the box."""
+        count = ceil_div(self.size * operand.dtype.bits, 32)
+        zeros = f"UNROLL for (int w = 0; w < {count}; w++) {words}[w] = 0;\n"
+        return zeros + self._vectors("load", operand, words)
+
     def apply(self, stages: Sequence[epilogue.Stage]) -> str:
         """Statements that take `values` through these stages."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from onedpy.backends.gpu.arguments import KernelArguments
 from onedpy.backends.gpu.device import KernelDevice, KernelSource
@@ -28,6 +29,10 @@ class Kernel(Step):
     def prepare(self, *, wait: bool = True) -> None:
         if wait:
             self.device.function(self.source)
+
+    def needing(self, **resources: Any) -> Kernel:
+        """The same kernel, with these fields of its KernelSource."""
+        return replace(self, source=self.source._replace(**resources))
 
     def for_each_nibble(self) -> list[Kernel]:
         """This kernel, whose size "nibble" is 0, and the same with 1 for the bytes' high halves."""

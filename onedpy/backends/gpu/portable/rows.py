@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -38,7 +39,7 @@ CHUNK_ELEMENTS = 32
 """The elements that a thread loads at once from a row that is too long to be kept."""
 MIN_COLUMN_RUN = 16
 """With so many neighbouring elements in different rows, a thread takes a row to itself."""
-BUSY_THREADS = 1 << 18
+BUSY_THREADS = 1 << 17
 """Long rows are split into parts until there are so many threads."""
 MAX_PARTS_PER_THREAD = 128
 SUMMARY_BYTES = 24
@@ -64,7 +65,7 @@ class RowTiling(NamedTuple):
     parts: int
 
     @classmethod
-    def of(cls, problem: Rows) -> RowTiling:
+    def of(cls, problem: Rows, max_cluster: int) -> RowTiling:
         src, order = problem.src.desc, dims_by_stride(problem.src.desc)
         axes = [d for d in order if d in problem.axes]
         # Neighbouring threads must read neighbouring elements, even if those are in other rows.
@@ -78,10 +79,15 @@ class RowTiling(NamedTuple):
         most = min(MAX_BOXES, MAX_CACHED >> len(bits))
         if len(problem.stages) >= LONG_EPILOGUE:  # The stages are unrolled for each element.
             most = BOXES_PER_THREAD
-        for boxes in range(1, most + 1):
-            if 0 < row_boxes <= boxes * threads:
-                return cls(axes, bits, threads, boxes, True, row_boxes, 1)
+        if 0 < row_boxes <= most * threads:
+            boxes = _least_multiple(threads, row_boxes)
+            return cls(axes, bits, threads, boxes, True, row_boxes, 1)
         boxes = min(most, CHUNK_ELEMENTS >> len(bits))
+        fits_cluster = threads == THREADS and row_boxes <= most * threads * max_cluster
+        if fits_cluster and not isinstance(problem, Reduction):
+            parts = power_of_two_for(ceil_div(row_boxes, boxes * threads), max_cluster)
+            part = ceil_div(row_boxes, parts)
+            return cls(axes, bits, threads, _least_multiple(threads, part), True, part, parts)
         wanted = 1 if problem.batch_invariant else ceil_div(BUSY_THREADS, problem.count * threads)
         chunks = max(ceil_div(row_boxes, boxes * threads), 1)
         each = ceil_div(chunks, min(wanted, MAX_PARTS_PER_THREAD * threads))
@@ -92,7 +98,7 @@ class RowTiling(NamedTuple):
     def threads_per_scale(self, problem: Rows) -> int | None:
         """How many threads share a dynamic scale, if the kernel can compute the scales."""
         scales, dims = problem.dst.scales, problem.dst.desc.dims
-        if not scales or not self.is_cached or len(self.axes) != 1:
+        if not scales or not self.is_cached or self.parts > 1 or len(self.axes) != 1:
             return None
         extents, (axis,) = scales.group_extents(dims), self.axes
         if any(n != 1 for d, n in enumerate(extents) if d != axis):
@@ -103,11 +109,16 @@ class RowTiling(NamedTuple):
         return next((n for n in widths if n << len(self.bits) == extents[axis]), None)
 
 
+def _least_multiple(step: int, count: int) -> int:
+    """How many steps cover `count`. Unlike a division, this guards a trace by a range of counts."""
+    return next(n for n in itertools.count(1) if count <= n * step)
+
+
 class GenericRows(Generated[Rows]):
     def writes_dst(self, problem: Rows) -> bool:
         if isinstance(problem, Reduction):
             return super().writes_dst(problem)
-        dst, tiling = problem.dst.desc, RowTiling.of(problem)
+        dst, tiling = problem.dst.desc, RowTiling.of(problem, self.device.max_cluster)
         if dst.is_empty or any(output.desc.is_padded for output in problem.outputs):
             return False
         has_whole_bytes = dst.dtype.bits >= 8 or any(b in tiling.bits for b in vector(dst)[:1])
@@ -119,7 +130,7 @@ class GenericRows(Generated[Rows]):
             pad = Elementwise(src=Quantized(plain), dst=Quantized(sums))
             first = self.kernels(replace(problem, residual_dst=plain), scratch)
             return [*first, *dispatch(self.device, pad, scratch.nested("residual"))]
-        tiling, summaries = RowTiling.of(problem), None
+        tiling, summaries = RowTiling.of(problem, self.device.max_cluster), None
         if not tiling.is_cached or RUNTIME in (
             self.declared.src.desc.dims[d] for d in problem.axes
         ):
@@ -127,7 +138,8 @@ class GenericRows(Generated[Rows]):
             is_contiguous = dims_by_stride(problem.src.desc)[:1] == tiling.axes[:1]
             room = 2 * BUSY_THREADS // (THREADS if is_contiguous else 1)
             summaries = Operand.book(scratch, "summaries", MemoryDesc([room * SUMMARY_BYTES], "u8"))
-        phases = [Phase.WHOLE] if tiling.parts == 1 else [Phase.STORES_PARTS, Phase.MERGES_PARTS]
+        is_whole = tiling.is_cached or tiling.parts == 1
+        phases = [Phase.WHOLE] if is_whole else [Phase.STORES_PARTS, Phase.MERGES_PARTS]
         return [_RowKernel(self.device, problem, tiling, p).build(summaries) for p in phases]
 
 
@@ -164,13 +176,16 @@ class _RowKernel:
     def build(self, summaries: Operand | None) -> Kernel:
         builder, problem, tiling = self.builder, self.problem, self.tiling
         only_merges = isinstance(problem, Reduction) and self.phase is Phase.MERGES_PARTS
+        cluster, t = tiling.parts if tiling.is_cached else 1, Expr("t")
         has_parts = self.phase is not Phase.WHOLE and not only_merges
-        groups = problem.count * (tiling.parts if has_parts else 1)
+        groups = problem.count * (tiling.parts if has_parts else cluster)
         rows = builder.size("rows", problem.count)
+        self.constants["CLUSTER"] = cluster
         self.parts.update(
             groups=builder.size("groups", groups),
             rows=rows,
-            part=Expr("t") // rows if has_parts else 0,
+            part=t // rows if has_parts else t % cluster if cluster > 1 else 0,
+            row=t % rows if has_parts else t // cluster,
             part_boxes=builder.size("part_boxes", tiling.part_boxes),
             row_boxes=builder.size("row_boxes", problem.length >> len(tiling.bits)),
             load_box=self.box.load(),
@@ -183,12 +198,13 @@ class _RowKernel:
         else:
             self._normalize(problem)
         blocks = ceil_div(groups * tiling.threads, THREADS)
-        return builder.kernel("rows", blocks, self.constants, self.parts, self.headers)
+        kernel = builder.kernel("rows", blocks, self.constants, self.parts, self.headers)
+        return kernel.needing(cluster=cluster)
 
     def _reduce(self, problem: Reduction) -> None:
         builder, real = self.builder, self.builder.real
         a, b, term, whole, length = (
-            Expr(name, real) for name in ("a", "b", "values[e]", "whole", f"({real})count")
+            Expr(name, real) for name in ("a", "b", "values[e]", "whole", "length")
         )
         self.constants["IDENTITY"] = literal(problem.identity, real)
         self.constants["COMBINE(a, b)"] = problem.combine(builder.math, a, b)

@@ -13,6 +13,8 @@ from onedpy.primitives.problem import Matmul
 
 LAUNCH_BOUND_CYCLES = 14_000
 """A kernel this short ends before the host could have called cuBLASLt, which takes 10 µs."""
+FEW_ROWS, WIDE = 16, 8192
+"""With few rows and columns enough for every SM, ours reads the weights as fast or faster."""
 BLOCK_SCALE_ROWS = 512
 """From here on, it is a few percent ahead with block scales that it can read as they are."""
 COPIED_SCALE_ROWS = 2048
@@ -27,7 +29,9 @@ def suits_cublaslt(ours: TensorCoreMatmul[Any], problem: Matmul) -> bool:
         if ours.copies_inputs(problem):
             return True
         is_fixed = not any(operand.desc.is_runtime for operand in declared.operands)
-        return _fuses(problem) and not (is_fixed and ours.cycles(problem) < LAUNCH_BOUND_CYCLES)
+        only_reads = problem.m <= FEW_ROWS and problem.n >= WIDE
+        is_ours = is_fixed and (only_reads or ours.cycles(problem) < LAUNCH_BOUND_CYCLES)
+        return _fuses(problem) and not is_ours
     if problem.epilogue or not (_fuses(problem) and _has_block_scales(problem)):
         return False
     are_ready = all(t.scales and t.scales.desc.axes[-2] == (1, ()) for t in problem.inputs)

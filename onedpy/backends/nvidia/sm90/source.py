@@ -40,7 +40,7 @@ class Header(NamedTuple):
 
 
 @cache
-def _file(name: str) -> str:
+def hopper_source(name: str) -> str:
     return resources.files(__package__).joinpath("kernels", f"{name}.cuh").read_text("utf-8")
 
 
@@ -79,21 +79,21 @@ class GemmSource:
                 nvrtc.DIALECT,
                 "typedef u64 index_t;",
                 *map(kernel_source, ("types.h", "access.h")),
-                _file("ptx"),
+                hopper_source("ptx"),
                 self.arguments.slots.struct_declaration(Header._fields),
                 batch_functions,
-                _file("experts") if self.problem.offsets else "",
-                _file("tile_scheduler"),
+                hopper_source("experts") if self.problem.offsets else "",
+                hopper_source("tile_scheduler"),
                 wgmma.definitions(tiling, self.weights.is_n_major),
-                *map(_file, ("pipeline", "accumulators", "epilogue_operands")),
+                *map(hopper_source, ("pipeline", "accumulators", "epilogue_operands")),
                 scale_functions,
-                _file("dequantize") if mainloop.kind is MainloopKind.MIXED_INPUT else "",
-                _file("mainloop_" + ("blockwise" if tiling.blockwise else mainloop.kind)),
-                _file("producer"),
+                hopper_source("dequantize") if mainloop.kind is MainloopKind.MIXED_INPUT else "",
+                hopper_source("mainloop_" + ("blockwise" if tiling.blockwise else mainloop.kind)),
+                hopper_source("producer"),
                 epilogue,
-                _file("epilogue"),
-                _file("epilogue_blockwise") if tiling.blockwise else "",
-                _file("matmul"),
+                hopper_source("epilogue"),
+                hopper_source("epilogue_blockwise") if tiling.blockwise else "",
+                hopper_source("matmul"),
             ]
         )
 

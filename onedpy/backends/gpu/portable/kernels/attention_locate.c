@@ -1,5 +1,5 @@
-// This part of an attention kernel finds the block's rows and its part of their keys. A *row* is one
-// query of one head. The heads that share their keys are neighbours, so that a key serves them all.
+// This part of an attention kernel finds the block's rows and its part of their keys. A *row* is
+// one query of one head. Heads that share their keys are neighbours, so that a key serves them all.
 
 index_t t = $first_block + BLOCK_ID;
 const int part = t % $parts;

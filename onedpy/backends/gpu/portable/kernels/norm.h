@@ -9,7 +9,8 @@ typedef struct { real mean, factor; } Normalizer;
 DEFINE_REDUCTION(group_sum, real, PLUS, THREADS_PER_GROUP)
 
 FUNCTION real squares_about(Summary s, real mean) {
-  return IS_RMS || s.count == 0 ? s.squares : s.squares + s.count * (s.mean - mean) * (s.mean - mean);
+  const real distance = s.mean - mean;
+  return IS_RMS || s.count == 0 ? s.squares : s.squares + s.count * distance * distance;
 }
 
 FUNCTION Summary empty_summary() {

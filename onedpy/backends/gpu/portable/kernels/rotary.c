@@ -1,4 +1,4 @@
-// A thread turns BOX pairs of a row, which are two boxes, or else moves one box after the last pair.
+// A thread turns BOX pairs of a row, which are two boxes, or moves one box past the last pair.
 
 KERNEL(rotary)($parameters) {
   ENTER();

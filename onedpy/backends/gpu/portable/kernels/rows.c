@@ -4,6 +4,7 @@
 //
 // A row of one chunk IS_CACHED in registers, so it is read once. A longer one is read twice. If it
 // has several parts, one launch stores their summaries, and a second one merges those and finishes.
+// But where the blocks of a CLUSTER can cache a part each, they exchange their summaries directly.
 
 #define CHUNK (BOXES * THREADS_PER_GROUP)
 #define EACH_CHUNK for (index_t chunk = begin; chunk < end; chunk += CHUNK)
@@ -12,19 +13,27 @@
 // loads are in flight at once.
 #define READ_INDEX (BOX_INDEX < end ? BOX_INDEX : end - 1)
 
-KERNEL(rows)($parameters) {
+#if CLUSTER > 1
+CLUSTER_KERNEL(rows)
+#else
+KERNEL(rows)
+#endif
+($parameters) {
   SHARED real partial[2 * THREADS];
+#ifdef MAXIMA
+  SHARED real magnitudes[MAXIMA * THREADS];
+#endif
   const int lane = THREAD_ID % THREADS_PER_GROUP;
   index_t t = ($first_block + BLOCK_ID) * GROUPS_PER_BLOCK + THREAD_ID / THREADS_PER_GROUP;
   const bool has_row = t < $groups;
   if (!has_row) t = $groups - 1;  // Such a thread must still take part in the block's barriers.
-  const index_t part = $part, row = t - part * $rows;
+  const index_t part = $part, row = $row;
   t = row;
   $locate_row
   const index_t begin = part * $part_boxes;
   const index_t end = $row_boxes - begin < $part_boxes ? $row_boxes : begin + $part_boxes;
 #if IS_CACHED
-  const index_t chunk = 0;
+  const index_t chunk = begin;
   UNROLL for (int box = 0; box < BOXES; box++) {
     t = READ_INDEX;
     $locate_box
@@ -56,8 +65,21 @@ KERNEL(rows)($parameters) {
     summary = IS_CACHED ? own : merged(summary, own);
   }
 #endif
-  const index_t count = (STORES_PARTS ? end - begin : $row_boxes) * BOX;
-  const Summary whole = merged_in_group(summary, (real)count, partial);
+  const real length = (real)($row_boxes * BOX), part_length = (real)((end - begin) * BOX);
+  Summary whole = merged_in_group(summary, MERGES_PARTS ? length : part_length, partial);
+#if CLUSTER > 1
+  SHARED Summary of_block;
+  if (lane == 0) of_block = whole;
+  cluster_sync();
+  whole = *map_shared_rank(&of_block, lane % CLUSTER);
+  UNROLL for (int lanes = 1; lanes < CLUSTER; lanes *= 2) {
+    // Both lanes of a pair merge in the same order, so that all get the same bits.
+    Summary other = whole;
+    UNROLL for (int i = 0; i < sizeof(other) / sizeof(real); i++)
+      ((real*)&other)[i] = SHUFFLE_XOR(((real*)&whole)[i], lanes);
+    whole = merged(lane & lanes ? other : whole, lane & lanes ? whole : other);
+  }
+#endif
 
 #if STORES_PARTS
   if (has_row && lane == 0) ((GLOBAL Summary*)$summaries)[part * $rows + row] = whole;
@@ -94,7 +116,6 @@ KERNEL(rows)($parameters) {
 
 #ifdef MAXIMA
     // A scale serves the whole row, or else one box in each of some neighbouring threads.
-    SHARED real magnitudes[MAXIMA * THREADS];
     UNROLL for (int first = 0; first < BOXES; first += BOXES_PER_SCALE) {
       real maxima[MAXIMA] = {0};
       UNROLL for (int box = first; box < first + BOXES_PER_SCALE; box++) {
@@ -125,5 +146,8 @@ KERNEL(rows)($parameters) {
       }
     }
   }
+#endif
+#if CLUSTER > 1
+  cluster_sync_relaxed();  // A block must not exit while others may still read its summary.
 #endif
 }

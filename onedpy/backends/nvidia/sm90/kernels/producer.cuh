@@ -18,14 +18,18 @@ FUNCTION void load_src(const Pipeline& pipeline, const TensorMap& src, int k_til
 }
 
 // Loads a k-tile of weights. `y` is the tile's first column, or its first row of packed weights.
-FUNCTION void load_weight_boxes(const Pipeline& pipeline, const TensorMap& weights, int k_tile,
-                                int y, int z) {
+FUNCTION void load_weight_boxes(const Args& args, const Pipeline& pipeline,
+                                const TensorMap& weights, int k_tile, int y, int z) {
+  // Weights that only one tile reads would push all else out of L2, other kernels' code included.
+  const bool streams = BLOCK_M <= 64 && !GROUPED && args.m <= BLOCK_M && args.batches == 1;
   const u32 full_barrier = pipeline.full_barrier(pipeline.stage);
 #pragma unroll
   for (int box = 0; box < WEIGHT_BOXES; ++box) {
     const u32 to = pipeline.address(weights_offset(box));
     const int k_box = k_tile * WEIGHT_BOXES + box;
-    if (!WEIGHTS_N_MAJOR) tma_load(to, full_barrier, weights, k_box * WEIGHT_BOX_X, y, z);
+    const int x = k_box * WEIGHT_BOX_X;
+    if (!WEIGHTS_N_MAJOR && streams) tma_load_streaming(to, full_barrier, weights, x, y, z);
+    if (!WEIGHTS_N_MAJOR && !streams) tma_load(to, full_barrier, weights, x, y, z);
 #pragma unroll
     for (int i = 0; i < WEIGHTS_N_MAJOR * WARPGROUP_TILES; ++i)
       tma_load(to + i * WARPGROUP_BOX_BYTES, full_barrier, weights,
@@ -82,7 +86,7 @@ FUNCTION void load_stage(const Args& args, const TensorMap& weights, const Tenso
   barrier_arrive_expect_tx(pipeline.full_barrier(pipeline.stage),
                            SRC_OFFSET + SWIZZLE_ATOMS * rows * SWIZZLE_BYTES);
   const int weights_y = MIXED_INPUT ? tile.column / WARPGROUP_N : tile.column;
-  load_weight_boxes(pipeline, weights, k_tile, weights_y, weights_z);
+  load_weight_boxes(args, pipeline, weights, k_tile, weights_y, weights_z);
   int row = multicast_rank() * args.box_rows;
   if (!VARIABLE_M && !GATHERS) load_src(pipeline, src, k_tile, row, tile.row, src_z);
 #pragma unroll 1

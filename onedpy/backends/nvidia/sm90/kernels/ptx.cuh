@@ -46,28 +46,10 @@ FUNCTION void sync_consumers() {
                : "memory");
 }
 
-// Waits for the threads of the cluster that have not exited. It orders no memory.
-FUNCTION void cluster_sync_relaxed() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
-
-// Synchronises the cluster, so that each block sees what the others stored in their own shared
-// memory. A full release fence would also wait for global memory, which takes about a microsecond.
-FUNCTION void cluster_sync() {
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-  cluster_sync_relaxed();
-}
-
 // Maps `address` to the same place in the shared memory of the cluster's block `rank`.
 FUNCTION u32 map_shared_rank(u32 address, int rank) {
   u32 mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
-  return mapped;
-}
-
-template <class T> FUNCTION const T* map_shared_rank(const T* pointer, int rank) {
-  const T* mapped;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(pointer), "r"(rank));
   return mapped;
 }
 
@@ -140,6 +122,17 @@ FUNCTION void tma_load(u32 to, u32 barrier, const TensorMap& map, int x, int y, 
       : "memory");
 }
 
+// Copies one box that no other block reads, and lets L2 drop it before anything else.
+FUNCTION void tma_load_streaming(u32 to, u32 barrier, const TensorMap& map, int x, int y, int z) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(to),
+      "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "l"(policy)
+      : "memory");
+}
+
 // Copies one box into every block of the cluster whose bit is set in `cta_mask`.
 FUNCTION void tma_load_multicast(u32 to, u32 barrier, const TensorMap& map, int x, int y, int z,
                                  u16 cta_mask) {
@@ -180,13 +173,15 @@ FUNCTION void stmatrix_x4(u32 row, const u32 (&from)[4]) {
 }
 
 // The descriptor of a wgmma operand in shared memory, with the 128-byte swizzle and 1024 bytes
-// between groups of eight rows. It suits an MN-major operand too, if that is one swizzle atom wide.
-// Only the low word varies: it is the address, in units of 16 bytes.
+// between groups of eight rows. Only the low word varies: it starts with the address, in units of
+// 16 bytes.
 struct GmmaDescriptor {
   u32 low;
 
   FUNCTION GmmaDescriptor at(u32 address) { return {(address & 0x3ffff) / 16}; }
   METHOD GmmaDescriptor operator+(int bytes) const { return {low + bytes / 16}; }
+  // An MN-major operand of several swizzle atoms also needs the bytes between those.
+  METHOD GmmaDescriptor with_atom_stride(u32 bytes) const { return {low | bytes / 16 << 16}; }
   METHOD operator u64() const {
     constexpr u32 SWIZZLE_128 = 1 << 30, ROW_GROUP_STRIDE = 1024 / 16;
     u64 whole;

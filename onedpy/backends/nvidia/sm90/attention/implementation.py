@@ -1,0 +1,55 @@
+"""The attention that runs on Hopper's matrix units, and its choice between the two kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onedpy.backends.gpu.gemm.mainloop import HALVES
+from onedpy.backends.gpu.portable.attention import MAX_ROWS, Splits, box_size, row_tiles
+from onedpy.backends.gpu.portable.generic import Generated
+from onedpy.backends.nvidia.device import CudaDevice
+from onedpy.backends.nvidia.sm90.attention import decode, prefill
+from onedpy.execution.implementation import Step, require
+from onedpy.memory.dtypes import DataType
+from onedpy.memory.layout import RUNTIME, ceil_div
+from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives.heads import Attention
+from onedpy.primitives.problem import Arithmetic
+
+MAX_HEAD_SIZE = 256
+DECODE_TILES_PER_WAVE = 80
+"""The decode kernel takes about as long for so many tiles as the prefill kernel for one wave."""
+
+
+class HopperAttention(Generated[Attention]):
+    name = "sm90"
+    is_generic = False
+    device: CudaDevice
+
+    def __init__(self, device: CudaDevice, declared: Attention) -> None:
+        super().__init__(device, declared)
+        query = declared.src
+        require(query.dtype in HALVES and query.is_bare, "query must be f16 or bf16, with no scales")
+        require(declared.arithmetic is Arithmetic.SINGLE, "a tensor is f64")
+        for tensor in (declared.key, declared.value):
+            is_narrow = tensor.dtype is query.dtype or tensor.dtype.bits <= 8
+            require(is_narrow, f"{tensor.data.name} must have the query's type, or 8 bits or fewer")
+            require(tensor.dtype is not DataType.e8m0, f"{tensor.data.name} is e8m0")
+        require(not declared.attr.batch_invariant, "the order of its sums depends on the shape")
+
+    def kernels(self, problem: Attention, scratch: Scratchpad) -> Sequence[Step]:
+        head_size, value_size = (t.desc.dims[-1] for t in (problem.key, problem.value))
+        require(max(head_size, value_size) <= MAX_HEAD_SIZE, "a head is larger than 256")
+        require(value_size % 2 == 0, "value's heads have an odd size")
+        if self._decodes(problem):
+            return decode.steps(self.device, problem, scratch)
+        if RUNTIME in self.declared.src.desc.dims and problem.key.desc.dims[2] > decode.LONG_KEYS:
+            Splits.book(problem, 1, scratch)  # Fewer queries must not need more scratch than these.
+        return prefill.steps(self.device, problem, scratch)
+
+    def _decodes(self, problem: Attention) -> bool:
+        if box_size(problem.key) < decode.MIN_KEY_BOX:
+            return False
+        sms, tiles = self.device.multiprocessors, row_tiles(problem, MAX_ROWS)
+        is_cheaper = tiles * sms <= DECODE_TILES_PER_WAVE * max(prefill.tiles(problem), sms)
+        return problem.rows <= 2 * MAX_ROWS or is_cheaper
