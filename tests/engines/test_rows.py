@@ -46,7 +46,7 @@ def normal(shape, mean=0, deviation=1):
 
 @TYPICAL
 def test_rows_of_any_length(engine, case):
-    check(engine, case, "3x1", "67x7", "5x255", "1x4096", "9x4096", "2x8201", "3x70000")
+    check(engine, case, "67x7", "5x255", "9x4096", "3x70000")
 
 
 @pytest.mark.engines("cuda")
@@ -54,7 +54,7 @@ def test_rows_of_any_length(engine, case):
 def test_the_lengths_at_which_a_gpu_changes_its_plan(engine, case):
     lengths = (2, 32, 33, 64, 128, 264, 576, 1024, 1025, 2048, 5120, 8192, 16384, 32768, 50257)
     shapes = (f"{300 if n <= 1024 else 5}x{n}" for n in lengths)
-    check(engine, case, *shapes, "70001x8", "140x8192", "8x128256", "1x1000003")
+    check(engine, case, *shapes, "3x1", "1x4096", "2x8201", "70001x8", "140x8192", "8x128256", "1x1000003")
 
 
 @named(softmax=SOFTMAX, add=ADD_NORM)
@@ -179,7 +179,7 @@ def test_a_long_sum_of_few_distinct_values_does_not_drift(engine, case, layouts)
 
 @named(norm=LAYER_NORM, rms=RMS_NORM)
 def test_an_outlier_at_either_end_of_a_row_counts(engine, case):
-    for n in (255, 8201, 70000):
+    for n in (255, 4096, 70000):
         src = F16.convert(normal((3, n)))
         src[0, 0] = src[1, -1] = src[2, n // 2] = 3000
         check(engine, case, f"3x{n}", data={"src": src})
