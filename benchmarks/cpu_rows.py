@@ -24,7 +24,7 @@ NORMS = {
     "layer norm f32 → s8 512×1000": ((512, 1000), "f32", "s8", False),
     "RMS norm f32 128×4096": ((128, 4096), "f32", "f32", True),
     "RMS norm f32 4096²": ((4096, 4096), "f32", "f32", True),
-    "RMS norm f16 512×4096": ((512, 4096), "f16", "f16", True),
+    "RMS norm bf16 512×4096": ((512, 4096), "bf16", "bf16", True),
     "RMS norm f32 16384×64": ((16384, 64), "f32", "f32", True),
 }
 # name: (dims, type, layout, axis, whether it gives logarithms)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import onedpy as od
-from onedpy.backends.cpu import rows
+from onedpy.backends.cpu import tiling
 from onedpy.backends.cpu.reference import Evaluate
 from tests.support import (
     Binary,
@@ -74,7 +74,7 @@ def test_the_edges_of_the_walks(cpu, impl, name):
 
 @pytest.mark.parametrize("shift", [0, 1])
 def test_stores_that_bypass_the_caches(cpu, impl, monkeypatch, shift):
-    monkeypatch.setattr(rows, "NONTEMPORAL_BYTES", 1)
+    monkeypatch.setattr(tiling, "NONTEMPORAL_BYTES", 1)
     verify(cpu, impl, LayerNorm("f32:f32", rms=True, residual="f32"), "41x2051", shift=shift)
     verify(cpu, impl, Softmax("f32:f32"), "41x2052", shift=shift)
 

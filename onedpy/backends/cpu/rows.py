@@ -1,31 +1,25 @@
-"""The compiled row primitives: which way their vectors run, and how they are cut into tasks."""
+"""The compiled row primitives: which kernels a problem needs, and the numbers that they read."""
 
 from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from onedpy.backends.cpu import reorder
 from onedpy.backends.cpu.kernels import indexed, statistics, top_k
-from onedpy.backends.cpu.kernels.tensor import LANES, Fields
-from onedpy.backends.cpu.kernels.walk import MAX_BLOCK_ROWS, Walk, emit_rows
+from onedpy.backends.cpu.kernels.tensor import LANES
+from onedpy.backends.cpu.kernels.walk import MAX_BLOCK_ROWS
 from onedpy.backends.cpu.steps import (
-    NONTEMPORAL_BYTES,
     TASK_ELEMENTS,
     Compiled,
     P,
-    Parallel,
-    by_stride,
-    partition,
-    tasks_share_no_byte,
-    useful_threads,
 )
+from onedpy.backends.cpu.tiling import ABREAST_ELEMENTS, ABREAST_ROWS, LENGTHWISE_ELEMENTS, Tiling
 from onedpy.execution.implementation import Step, require
 from onedpy.jit.code import CACHE_LINE
-from onedpy.jit.isa import Isa
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import Tag, ceil_div, round_up
@@ -35,126 +29,12 @@ from onedpy.primitives.heads import Rotary
 from onedpy.primitives.indexing import Gather, Scatter, TopK
 from onedpy.primitives.operand import Operand
 from onedpy.primitives.problem import Arithmetic
-from onedpy.primitives.rows import Norm, Reduction, Rows, Softmax
+from onedpy.primitives.rows import Norm, Reduction, Softmax
 from onedpy.symbolic import largest, smallest
 
-LENGTHWISE_ELEMENTS = 1 << 11  # A block of whole rows stays in the L1 cache.
-ABREAST_ELEMENTS = 1 << 16  # A block of rows abreast is wide, and stays in the L2 cache.
-ABREAST_ROWS = (
-    128  # It has a multiple of so many rows, so that it reads several cache lines in turn.
-)
 ABREAST_PIECE = 256  # A reduction cuts rows that lie abreast into pieces of at least this length.
 MAX_PIECES = 64
 SHORTEST_CHUNK = 256  # Top-k cuts a row into chunks of at least this length.
-
-
-class Tiling:
-    """The walk over a tensor's rows, its boxes, and the numbers that its kernel reads.
-
-    `extents` has one more axis than the tensor, of extent 1, so that some axis is not a row's.
-    """
-
-    def __init__(
-        self, isa: Isa, desc: MemoryDesc, axes: Sequence[int], *, may_be_abreast: bool = False
-    ) -> None:
-        self.extents, order = [*desc.dims, 1], (desc.rank, *by_stride(desc))
-        across = [d for d in order if d not in axes][-1]
-        own = [d for d in order if d in axes and desc.dims[d] > 1] or [*axes, desc.rank][:1]
-        along = across if (may_be_abreast and order[-1] == across) or not axes else own[-1]
-        self.walk = Walk(isa, order, tuple(own), across, along)
-        self.is_abreast = along == across
-        self.fields = Fields(length=math.prod(desc.dims[d] for d in axes))
-        self.has_one_pass = False
-        """Whether each element is read once, so that a block need not stay in the cache."""
-        self.pieces: dict[int, int] = {}
-        """The length of a box along an axis, if that is not the whole of a row."""
-
-    @staticmethod
-    def of_rows(isa: Isa, problem: Rows, src: Operand, others: Iterable[Operand]) -> Tiling:
-        """A batch of one row may lie and merge differently, which `batch_invariant` forbids."""
-        tiling = Tiling(isa, src.desc, problem.axes, may_be_abreast=not problem.batch_invariant)
-        tiling.merge((src, *others), kept=problem.axes if problem.batch_invariant else ())
-        return tiling
-
-    def merge(self, operands: Sequence[Operand], kept: Sequence[int]) -> None:
-        """Join the axes that are one run in every operand: the inner one's index just goes on."""
-        extents, axes = self.extents, self.walk.axes
-
-        def is_one_run(operand: Operand, outer: int, inner: int) -> bool:
-            strides = [operand.desc.axes[d].stride * operand.varies(d) for d in (outer, inner)]
-            is_plain = all(
-                operand.group(d) == 1 and not operand.desc.axes[d].blocks for d in (outer, inner)
-            )
-            return is_plain and strides[0] == strides[1] * extents[inner]
-
-        order = [d for d in self.walk.order if extents[d] > 1]
-        inner = order.pop() if order else 0
-        for d in reversed(order):
-            is_alike = (d in axes) == (inner in axes) and d not in kept
-            if is_alike and all(is_one_run(o, d, inner) for o in operands):
-                extents[d], extents[inner] = 1, extents[d] * extents[inner]
-            else:
-                inner = d
-        self.walk = self.walk._replace(axes=tuple(d for d in axes if extents[d] > 1) or axes)
-
-    @property
-    def box(self) -> dict[int, int]:
-        """A box's extents along the axes of a row."""
-        return {d: self.extents[d] for d in self.walk.axes} | self.pieces
-
-    @property
-    def block_rows(self) -> int:
-        length = math.prod(self.box.values())
-        if not self.is_abreast:
-            elements = TASK_ELEMENTS if self.has_one_pass else LENGTHWISE_ELEMENTS
-            rows = ceil_div(elements, round_up(length, LANES))
-        elif self.has_one_pass:
-            rows = MAX_BLOCK_ROWS
-        else:
-            rows = round_up(ceil_div(ABREAST_ELEMENTS, length), ABREAST_ROWS)
-        return smallest(rows, MAX_BLOCK_ROWS)
-
-    @property
-    def threads(self) -> int:
-        return useful_threads(math.prod(self.extents), TASK_ELEMENTS)
-
-    def without_sizes(self, part: Any, *, is_aligned: bool = True) -> Any:
-        return self.fields.without_sizes(part, self._axis(self.walk.along), is_aligned=is_aligned)
-
-    def by_row(self, part: Any) -> Any:
-        """As `without_sizes`, for the operands that have one element for each row."""
-        return self.fields.without_sizes(
-            part, self._axis(self.walk.across), is_aligned=self.is_abreast
-        )
-
-    def step(
-        self,
-        outputs: Iterable[Operand],
-        kernel: Callable[..., None],
-        *arguments: Hashable,
-        in_order: bool = False,
-        scratch: str | None = None,
-    ) -> Step:
-        box, rows, fields = self.box, self.block_rows, self.fields
-        blocks = ceil_div(TASK_ELEMENTS, rows * math.prod(box.values()))
-        tasks = partition(fields, self.extents, box | {self.walk.across: blocks * rows})
-        fields |= {f"extent{d}": n for d, n in enumerate(self.extents)}
-        descs = [output.desc for output in outputs]
-        fields["block_rows"] = rows
-        written = smallest(descs[0].size, descs[0].dtype.nbytes(math.prod(self.extents)))
-        walk = self.walk._replace(is_nontemporal=bool(written >= NONTEMPORAL_BYTES))
-        is_serial = in_order or any(map(self._shares_bytes, descs))
-        task: Any = emit_rows, walk, kernel, *arguments
-        return Parallel(task, tasks, 1 if is_serial else self.threads, fields, scratch=scratch)
-
-    def _axis(self, axis: int) -> int:
-        """No operand has the extra axis, and a vector along it has one lane."""
-        return axis % (len(self.extents) - 1)
-
-    def _shares_bytes(self, desc: MemoryDesc) -> bool:
-        """Whether two tasks might write to the halves of one byte."""
-        is_across = desc.dtype.bits == 4 and by_stride(desc)[-1] != self.walk.along
-        return is_across or not tasks_share_no_byte(desc)
 
 
 class CompiledRows(Compiled[P]):
@@ -207,11 +87,10 @@ class CompiledSoftmax(CompiledRows[Softmax]):
 
     def steps(self, problem: Softmax, scratch: Scratchpad) -> Sequence[Step]:
         tiling, powers = self.tiling_with_groups(problem), None
-        uses_dst = not tiling.is_abreast and self._keeps_powers_in_dst(problem)
+        uses_dst = self._keeps_powers_in_dst(problem, tiling)
         if not problem.log:
-            size = tiling.fields["thread_bytes"] = (
-                4 * self._room(problem, tiling, uses_dst) + CACHE_LINE
-            )
+            size = 4 * self._room(problem, tiling, uses_dst) + CACHE_LINE
+            tiling.fields["thread_bytes"] = size
             powers = scratch.book("powers", tiling.threads * size)
         kernel = statistics.softmax, tiling.without_sizes(problem), not (uses_dst or problem.log)
         return [tiling.step(problem.outputs, *kernel, scratch=powers)]
@@ -228,11 +107,12 @@ class CompiledSoftmax(CompiledRows[Softmax]):
         return largest(abreast, lengthwise)
 
     @staticmethod
-    def _keeps_powers_in_dst(problem: Softmax) -> bool:
-        """A third copy of a long row would crowd the cache. A stage may read the old dst."""
+    def _keeps_powers_in_dst(problem: Softmax, tiling: Tiling) -> bool:
+        """A third copy of a long row would crowd the cache. A stage's operand may be dst."""
         dst = problem.dst.desc
-        is_free = dst.size < NONTEMPORAL_BYTES and not epilogue.operands(problem.stages)
-        return bool(dst.dtype is DataType.f32 and is_free and problem.length > LENGTHWISE_ELEMENTS)
+        if dst.dtype is not DataType.f32 or epilogue.operands(problem.stages) or tiling.is_abreast:
+            return False
+        return problem.length > LENGTHWISE_ELEMENTS and not tiling.bypasses_caches(dst)
 
 
 class CompiledReduction(CompiledRows[Reduction]):
@@ -252,7 +132,12 @@ class CompiledReduction(CompiledRows[Reduction]):
         name = scratch.book("partials", dtype.nbytes(booked * problem.count))
         if wanted < 2:
             return [tiling.step(problem.outputs, statistics.reduction, self._bare(tiling, problem))]
+        return self._in_pieces(problem, tiling, wanted, name, dtype)
 
+    def _in_pieces(
+        self, problem: Reduction, tiling: Tiling, wanted: int, name: str, dtype: DataType
+    ) -> Sequence[Step]:
+        """One step leaves the pieces' totals in the booking `name`, and another joins them."""
         walk, extents = tiling.walk, tiling.extents
         longest = max(walk.axes, key=extents.__getitem__)
         axis = next((d for d in walk.axes if extents[d] >= wanted), longest)

@@ -2,7 +2,7 @@
 
 A *block* is some neighbouring rows, few enough to stay in the cache from one pass to the next. A
 kernel says what a pass does to one vector. Whether that vector is a piece of one row, or one
-element of each of LANES rows, is up to the layout, and only this file knows it.
+element of each of LANES rows, is up to the layout, and a kernel need not know it.
 """
 
 from __future__ import annotations
@@ -23,10 +23,8 @@ from onedpy.primitives import epilogue
 from onedpy.primitives.epilogue import Stage
 
 MAX_BLOCK_ROWS = 1024
-SEGMENT = (
-    4096  # A long line is summed in segments of this length, so that its total does not drift.
-)
-SHORTEST_RUN = 64
+SEGMENT = 4096  # A line is summed in segments of this length, so that its total does not drift.
+SHORTEST_RUN = 64  # Rows abreast are summed in runs of at least this length, for the same reason.
 ACCUMULATORS = 4  # So many registers hide the latency of a fold's additions.
 
 
@@ -221,7 +219,7 @@ class Block(ABC):
         """The number of each lane's row."""
 
     @abstractmethod
-    def number(self, line: Line) -> Index:
+    def line_number(self, line: Line) -> Index:
         """A line's number within a block of whole rows that have one axis."""
 
     def slot(self, memory: Value, at: Place) -> Value:
@@ -230,7 +228,8 @@ class Block(ABC):
         with self.code.hoisted(at.before):
             width = self.rows if along == self.walk.across else self.lengths[along]
             first = at.line.first[along] - self.origin[along]
-            start = memory.at(((width + (LANES - 1) & -LANES) * self.number(at.line) + first) * 4)
+            pitch = (width + (LANES - 1)) & -LANES
+            start = memory.at((self.line_number(at.line) * pitch + first) * 4)
         return start.at(at.step * 4)
 
     @property
@@ -283,7 +282,7 @@ class Lengthwise(Block):
         with self.code.hoisted(at.before):
             return numbers.load(at.line.row, 0).splat(LANES)
 
-    def number(self, line: Line) -> Index:
+    def line_number(self, line: Line) -> Index:
         return line.row
 
     def _lines_of(self, row: Value, carry: list[Value] | None = None) -> Iterator[Line]:
@@ -326,7 +325,7 @@ class Abreast(Block):
     def read(self, numbers: PerRow, at: Place) -> Value:
         return numbers.load(at.step)
 
-    def number(self, line: Line) -> Index:
+    def line_number(self, line: Line) -> Index:
         return line.first[self.walk.axes[0]]
 
 
