@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from llvmlite import ir
 
-from onedpy.jit.isa import Isa
+from onedpy.jit.isa import Isa, host_has
 
 Type: TypeAlias = Any
 Bookmark: TypeAlias = Any
@@ -212,6 +212,8 @@ class Code:
 
     def __init__(self, isa: Isa, parameters: Sequence[Type], returns: Type = VOID) -> None:
         self.isa = isa
+        self.extensions: set[str] = set()
+        """The features beyond those of `isa` that the routine uses."""
         self.module = ir.Module()
         signature = ir.FunctionType(returns, [POINTER, *parameters])
         self.function = ir.Function(self.module, signature, "routine")
@@ -229,6 +231,12 @@ class Code:
         else:
             self.builder.ret(self.result.raw)
         return str(self.module)
+
+    def may_use(self, feature: str) -> bool:
+        """Whether this processor has one more feature. If so, the routine is compiled with it."""
+        if is_present := host_has(feature):
+            self.extensions.add(feature)
+        return is_present
 
     def bookmark(self) -> Bookmark:
         """The current position, to which later code can be hoisted."""

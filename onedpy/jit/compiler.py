@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -36,9 +36,10 @@ def build(emit: Callable[..., Code], *structure: Hashable) -> Routine:
     with SETUP:
         code = emit(*structure)
         source = code.finish()
-        key = source, code.isa, llvm.get_process_triple(), llvm.llvm_version_info
-        binary = cached("o", key, lambda: _compile(source, code.isa))
-        module, machine = llvm.parse_assembly(""), _machine(code.isa)
+        isa = replace(code.isa, features=(*code.isa.features, *sorted(code.extensions)))
+        key = source, isa, llvm.get_process_triple(), llvm.llvm_version_info
+        binary = cached("o", key, lambda: _compile(source, isa))
+        module, machine = llvm.parse_assembly(""), _machine(isa)
         engine = llvm.create_mcjit_compiler(module, machine, use_lmm=True)
         engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
         engine.finalize_object()

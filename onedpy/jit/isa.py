@@ -35,8 +35,12 @@ def available() -> tuple[Isa, ...]:
     """The instruction sets that this processor has, fastest first."""
     if not _IS_X86:
         return KNOWN
+    return tuple(isa for isa in KNOWN if all(map(host_has, isa.features)))
+
+
+@cache
+def host_has(feature: str) -> bool:
     with SETUP:
         from llvmlite import binding
 
-        host = binding.get_host_cpu_features()
-    return tuple(isa for isa in KNOWN if all(map(host.get, isa.features)))
+        return bool(binding.get_host_cpu_features().get(feature))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from onedpy.jit.code import F16, F32, F64, I8, I16, I32, Type, Value, integer
+from onedpy.jit.code import F16, F32, F64, I8, I16, I32, Type, Value, integer, vector
 from onedpy.jit.isa import AVX2, AVX512, PORTABLE
 from onedpy.memory.dtypes import DataType
 
@@ -14,6 +15,7 @@ MANTISSA, BIAS = 23, 127  # These are f32's mantissa bits and exponent bias.
 SIGN, MAGNITUDE, INFINITY = -(1 << 31), (1 << 31) - 1, 0xFF << MANTISSA
 # Adding this to a float leaves the nearest integer in its low bits.
 ROUNDER = 1.5 * (1 << MANTISSA)
+SUBNORMAL_CLASS = 0x20  # This is the bit by which `vfpclassps` tests for subnormal numbers.
 
 
 class Minifloat(NamedTuple):
@@ -129,14 +131,33 @@ def encode(value: Value, dtype: DataType) -> Value:
     elif dtype is DataType.f16 and code.isa != PORTABLE:
         return value.to(F16).view(I16)
     elif dtype is DataType.bf16:
-        bits = value.view(I32)
-        rounded = code.where(bits & 0x10000 != 0, bits + 0x8000, bits + 0x7FFF)  # Ties go to even.
-        raw = code.where(value != value, bits | 0x400000, rounded) >> 16
+        return _encode_bf16(value)
     elif dtype is DataType.e8m0:
         raw = value.view(I32) >> MANTISSA
     else:
         raw = _encode_minifloat(value, dtype)
     return raw.to(I8) & 0xF if dtype.bits == 4 else raw.to(storage(dtype))
+
+
+def _encode_bf16(value: Value) -> Value:
+    code = value.code
+
+    def by_arithmetic() -> Value:
+        bits = value.view(I32)
+        rounded = code.where(bits & 0x10000 != 0, bits + 0x8000, bits + 0x7FFF)  # Ties go to even.
+        return (code.where(value != value, bits | 0x400000, rounded) >> 16).to(I16)
+
+    def by_instruction() -> Value:
+        name = "llvm.x86.avx512bf16.cvtneps2bf16.512"
+        return code.intrinsic(name, vector(I16, value.lanes), value)
+
+    if (code.isa, value.lanes) != (AVX512, AVX512.lanes) or not code.may_use("avx512bf16"):
+        return by_arithmetic()
+    # The instruction would flush subnormal numbers to zero.
+    name, mask = "llvm.x86.avx512.fpclass.ps.512", vector(integer(1), value.lanes)
+    are_subnormal = code.intrinsic(name, mask, value, code.constant(SUBNORMAL_CLASS, I32))
+    are_normal = are_subnormal.view(I16).reduce(operator.or_) == 0
+    return code.branch(are_normal, by_instruction, by_arithmetic)
 
 
 def _saturate(value: Value, dtype: DataType) -> Value:
