@@ -89,13 +89,14 @@ class ResolvedOperation:
             return Schedule(dispatch(self.device, problem, scratch), scratch)
 
     def _nominal_descs(self) -> Descs:
-        # Many runtime dims together may pass the limit on size, and one may have to cover a fixed
-        # dim, as the rows of a top-k must cover k.
-        longest = max((dim for desc in self.descs.values() for dim in desc.dims), default=1)
-        for extent in (NOMINAL_DIM, NOMINAL_DIM // 4, NOMINAL_DIM // 16, 4, 1):
+        # Many runtime dims together may pass the limit on size. One may also have to suit a fixed
+        # dim, as the rows of a top-k must cover k, and a query's heads be a multiple of the key's.
+        fixed = {dim for desc in self.descs.values() for dim in desc.dims if dim > 1}
+        *others, last = NOMINAL_DIM, NOMINAL_DIM // 4, NOMINAL_DIM // 16, 4, 1, *sorted(fixed)
+        for extent in others:
             with contextlib.suppress(InvalidArgument):
                 return self.operation.actual_descs(self.descs, {}, extent)
-        return self.operation.actual_descs(self.descs, {}, max(longest, 1))
+        return self.operation.actual_descs(self.descs, {}, last)
 
 
 def candidates(

@@ -95,12 +95,12 @@ class AttentionOperation(Operation):
 
     def lower(self, descs: Descs) -> Attention:
         scale, causal, window, softcap = self.options
-        head_size = descs["query"].dims[3]
+        head_size = max(int(descs["query"].dims[3]), 1)  # It may still be RUNTIME.
         return Attention(
             **self.src_to_dst(descs, src="query"),
             key=self.quantized("key", descs),
             value=self.quantized("value", descs),
-            scale=Scalar(1 / math.sqrt(abs(int(head_size))) if scale is None else scale),
+            scale=Scalar(1 / math.sqrt(head_size) if scale is None else scale),
             causal=causal,
             window=window,
             softcap=softcap and Scalar(softcap),

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import numbers
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 from onedpy.errors import InvalidArgument
 from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import MAX_RANK
 
 
@@ -23,15 +23,17 @@ def integer(what: str, value: object, low: int, high: int) -> int:
     return int(value)
 
 
-def real(what: str, value: object, least: float = -math.inf) -> float:
-    if not isinstance(value, numbers.Real) or not math.isfinite(value) or float(value) < least:
-        bound = f" of at least {least:g}" * math.isfinite(least)
-        raise InvalidArgument(f"{what} must be a finite number{bound}, not {value!r}")
+def real(what: str, value: object, least: float = -DataType.f32.max) -> float:
+    """A number that kernels can hold in f32."""
+    if not isinstance(value, numbers.Real) or not least <= float(value) <= DataType.f32.max:
+        raise InvalidArgument(
+            f"{what} must be a finite number from {least:g} to {DataType.f32.max:g}, not {value!r}"
+        )
     return float(value)
 
 
 def flag(what: str, value: object) -> bool:
-    if value not in (False, True):
+    if not isinstance(value, Hashable) or value not in (False, True):
         raise InvalidArgument(f"{what} must be True or False, not {value!r}")
     return bool(value)
 

@@ -78,10 +78,11 @@ def scatter_pd(
         indices_md: "indices", of s32 or s64, which broadcasts against src's rows, as [S] and
             [B, 1, S] do. A row whose index is not from 0 to rows − 1 is dropped. Of rows with the
             same index, each element may come from any, or with `deterministic` from the last.
-        dst_md: "dst", [..., rows, C], such as the cache. Its size does not affect the time.
+        dst_md: "dst", [..., rows, C], such as the cache. Its size does not affect the time, and
+            its padding is not written.
         attr: Scales and zero points of "src" and "dst", post-ops other than Sum, and modes. The
             post-ops' operands broadcast against src. Dynamic scales must be each row's own, and
-            are scattered with the rows.
+            are scattered with the rows: so repeated indices then need `deterministic`.
         impl: Try only the implementations whose name contains this text.
 
     Raises:

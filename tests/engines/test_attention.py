@@ -16,8 +16,10 @@ from tests.support import (
     check,
     check_parts,
     check_repeats,
+    implementations,
     named,
 )
+from tests.support.routing import run
 
 pytestmark = pytest.mark.sanitize
 only_cuda = pytest.mark.engines("cuda")
@@ -208,6 +210,24 @@ def test_scores_far_from_zero(engine, case, queries, ends):
 def test_products_that_overflow_the_input_type(engine):
     data = {"query": 64, "key": np.c_[[64, 32, -64]], "value": np.c_[[60000, 1, 2]]}
     check(engine, CACHED, "1x4x1x64:1x3", data=data | {"key_lengths": 3}, expect=60000)
+
+
+@pytest.mark.parametrize("size", [40, 4000, 20000])
+def test_many_queries_whose_scores_are_huge(engine, size):
+    """Two keys in different tiles tie for the largest score, and the others count for nothing."""
+    query, key = MD((1, 32, 130, 64), "f16"), MD((1, 8, 300, 64), "f16")
+    keys, values = np.full(key.dims, size / 2), np.broadcast_to(np.c_[:300], key.dims)
+    keys[:, :, [10, 290]] = size
+    for pd in implementations(od.attention_pd(engine, query, key, key, query)):
+        assert (
+            run(pd, query=np.full(query.dims, size), key=keys, value=values)["dst"] == 150
+        ).all()
+
+
+def test_the_number_of_heads_may_be_runtime(engine):
+    query, key = MD((1, od.RUNTIME, 4, 64), "f32"), MD((1, 3, 100, 64), "f32")
+    pd = od.attention_pd(engine, query, key, key, query)
+    assert pd.desc("dst", query=MD((1, 6, 4, 64), "f32")).dims == (1, 6, 4, 64)
 
 
 @pytest.mark.parametrize("queries", [2, 40])

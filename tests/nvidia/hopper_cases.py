@@ -6,7 +6,6 @@ import onedpy as od
 from onedpy.backends.gpu.device import KernelDevice
 from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
-from onedpy.backends.gpu.portable.reorder import GenericReorder
 from onedpy.backends.nvidia.device import CudaDevice
 from onedpy.backends.nvidia.sm90.attention.implementation import HopperAttention
 from onedpy.backends.nvidia.sm90.matmul import HopperMatmul

@@ -62,7 +62,10 @@ def test_the_launch_just_before_may_change_the_length(engine, stream, hopper_onl
     """The kernel starts early, on the length that it finds then."""
     steps, pd = 20, describe(1, 1, 2048, engine=engine, key_lengths=True)
     args = {name: od.Memory(pd.desc(name), engine) for name in pd.args}
-    lengths, results = args["key_lengths"], [od.Memory(pd.desc("dst"), engine) for _ in range(steps)]
+    lengths, results = (
+        args["key_lengths"],
+        [od.Memory(pd.desc("dst"), engine) for _ in range(steps)],
+    )
     values = np.random.default_rng(0).integers(0, 2, (2048, 128))
     args["value"].write(np.broadcast_to(values, args["value"].shape))
     add = od.eltwise_pd(engine, lengths.desc, lengths.desc, alg="linear", alpha=1, beta=change)

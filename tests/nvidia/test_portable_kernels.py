@@ -1,5 +1,6 @@
 """The portable kernels compile with NVRTC for each generation of card. No GPU is needed."""
 
+import numpy as np
 import pytest
 
 import onedpy as od
@@ -86,6 +87,22 @@ def test_the_layers_kernels_compile(arch):
     od.scatter_pd(engine, heads, MD((300,), "s64"), heads).create()
     expected = ["rows", "rows", "rows", "attention", "attention_merge", "rotary", "scatter"]
     assert engine.device.built == expected
+
+
+@pytest.mark.parametrize(
+    "describe",
+    [
+        lambda e, x: od.softmax_pd(e, x, x),
+        lambda e, x: od.softmax_pd(e, x, x, axis=0),
+        lambda e, x: od.layer_norm_pd(e, x, x.with_dtype("s8"), dynamic(axes=(0,))),
+        lambda e, x: od.reduction_pd(e, x, MD((1, 1), "f32"), alg="sum"),
+    ],
+)
+def test_a_longer_row_needs_no_less_scratch(describe):
+    pd = describe(compiler("sm_80"), MD((od.RUNTIME, od.RUNTIME), "bf16"))
+    lengths = 1, 8, 4096, 4097, 8192, 70000
+    sizes = [[pd.desc("scratchpad", src=MD((m, n), "bf16")).size for n in lengths] for m in lengths]
+    assert all((np.diff(sizes, axis=axis) >= 0).all() for axis in range(2))
 
 
 def test_source_does_not_depend_on_sizes():

@@ -33,7 +33,7 @@ typedef uint4 u32x4;
 
 #if __CUDA_ARCH__ >= 900
 // Programmatic dependent launch: a grid may start while the one before it still runs, and must not
-// touch global memory until `await_previous_grid` returns.
+// write global memory, or rely on what it reads there, until `await_previous_grid` returns.
 FUNCTION void await_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 // Without the early trigger, the next grid starts when all of this one's blocks have ended.
 FUNCTION void launch_dependent_grids() {
@@ -48,8 +48,9 @@ FUNCTION void launch_dependent_grids() {
 // Quantising rows leaves the SMs room enough, and a matmul that follows gains from the early start.
 #define ENTER_BEFORE_MATMUL() await_previous_grid(), launch_dependent_grids()
 
-#define CLUSTER_KERNEL(name) \
-  extern "C" __global__ void __launch_bounds__(THREADS) __cluster_dims__(CLUSTER, 1, 1) name
+#define CLUSTER_KERNEL(name, blocks_per_sm)                            \
+  extern "C" __global__ void __launch_bounds__(THREADS, blocks_per_sm) \
+      __cluster_dims__(CLUSTER, 1, 1) name
 
 // Waits for the threads of the cluster that have not exited. It orders no memory.
 FUNCTION void cluster_sync_relaxed() {

@@ -185,7 +185,7 @@ def _reader(name: str, accessor: Accessor | None) -> str:
     if accessor:
         pointer, dtype = accessor.pointer, accessor.operand.dtype
         offset = str(accessor.offset("at.row", "at.column"))
-        prefetch = f"prefetch({pointer} + i * {dtype.bits} / 8)"
+        prefetch = f"PREFETCH({pointer} + i * {dtype.bits} / 8)"
         bits, code = f"load_{dtype.bits}({pointer}, i)", "bits"
         if dtype.bits == 4:
             bits, code = f"load_8({pointer}, i / 2)", "bits >> i % 2 * 4 & 15"

@@ -130,17 +130,25 @@ class GenericRows(Generated[Rows]):
             pad = Elementwise(src=Quantized(plain), dst=Quantized(sums))
             first = self.kernels(replace(problem, residual_dst=plain), scratch)
             return [*first, *dispatch(self.device, pad, scratch.nested("residual"))]
-        tiling, summaries = RowTiling.of(problem, self.device.max_cluster), None
-        if not tiling.is_cached or RUNTIME in (
-            self.declared.src.desc.dims[d] for d in problem.axes
-        ):
-            # Fewer rows have more parts, and a booking may not shrink, so it has room for the most.
-            is_contiguous = dims_by_stride(problem.src.desc)[:1] == tiling.axes[:1]
-            room = 2 * BUSY_THREADS // (THREADS if is_contiguous else 1)
-            summaries = Operand.book(scratch, "summaries", MemoryDesc([room * SUMMARY_BYTES], "u8"))
-        is_whole = tiling.is_cached or tiling.parts == 1
-        phases = [Phase.WHOLE] if is_whole else [Phase.STORES_PARTS, Phase.MERGES_PARTS]
+        tiling = RowTiling.of(problem, self.device.max_cluster)
+        is_split = tiling.parts > 1 and not tiling.is_cached
+        count = problem.count * tiling.parts if is_split else 0
+        if self.declared.src.desc.is_runtime:
+            count = self._book_for_other_shapes(problem, tiling, scratch)
+        summaries = Operand.book(scratch, "summaries", MemoryDesc([count * SUMMARY_BYTES], "u8"))
+        phases = [Phase.STORES_PARTS, Phase.MERGES_PARTS] if is_split else [Phase.WHOLE]
         return [_RowKernel(self.device, problem, tiling, p).build(summaries) for p in phases]
+
+    def _book_for_other_shapes(self, problem: Rows, tiling: RowTiling, scratch: Scratchpad) -> int:
+        """Book what a smaller shape might need, and give the most summaries that one might have."""
+        dims, src = self.declared.src.desc.dims, problem.src.desc
+        is_fixed = all(dims[d] != RUNTIME for d in problem.axes)
+        if not is_fixed and (problem.dynamic or problem.dst.dtype.bits < 8):
+            dispatch(self.device, problem.through_rows(scratch)[1], scratch.nested("dst"))
+        is_contiguous = [src.axes[d].stride for d in problem.axes if dims[d] != 1] == [1]
+        if is_fixed and tiling.is_cached:
+            return 0
+        return 2 * BUSY_THREADS // (THREADS if is_contiguous and src.strides else 1)
 
 
 class _RowKernel:
@@ -173,7 +181,7 @@ class _RowKernel:
         }
         self.headers = ["reduce.h", f"{problem.kind}.h"]
 
-    def build(self, summaries: Operand | None) -> Kernel:
+    def build(self, summaries: Operand) -> Kernel:
         builder, problem, tiling = self.builder, self.problem, self.tiling
         only_merges = isinstance(problem, Reduction) and self.phase is Phase.MERGES_PARTS
         cluster, t = tiling.parts if tiling.is_cached else 1, Expr("t")
@@ -190,7 +198,7 @@ class _RowKernel:
             row_boxes=builder.size("row_boxes", problem.length >> len(tiling.bits)),
             load_box=self.box.load(),
         )
-        if summaries and self.phase is not Phase.WHOLE:
+        if self.phase is not Phase.WHOLE:
             parts = builder.size("parts", tiling.parts)
             self.parts.update(parts=parts, summaries=builder.pointer(summaries))
         if isinstance(problem, Reduction):

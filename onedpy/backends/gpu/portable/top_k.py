@@ -29,10 +29,13 @@ MAX_SPLIT_K = MAX_PART // 16
 class GenericTopK(Generated[TopK]):
     def kernels(self, problem: TopK, scratch: Scratchpad) -> Sequence[Step]:
         (*outer, length), k = problem.src.desc.dims, problem.indices.dims[-1]
-        if length <= MAX_PART or k > MAX_SPLIT_K:
+        if length <= MAX_PART:
             return [self._kernel(problem)]
-        desc = MemoryDesc([*outer, ceil_div(length, MAX_PART) * k], "s32")
+        # A larger k books this too, since it must not need less scratch than a smaller one.
+        desc = MemoryDesc([*outer, ceil_div(length, MAX_PART) * min(k, MAX_SPLIT_K)], "s32")
         candidates = Operand.book(scratch, "candidates", desc)
+        if k > MAX_SPLIT_K:
+            return [self._kernel(problem)]
         return [self._kernel(problem, into=candidates), self._kernel(problem, among=candidates)]
 
     def _kernel(

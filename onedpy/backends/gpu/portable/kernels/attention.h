@@ -19,6 +19,3 @@ FUNCTION int end_key(Keys keys, int query) {
 FUNCTION bool sees(Keys keys, int query, int key) {
   return key >= first_key(keys, query) && key < end_key(keys, query);
 }
-
-// Scores that are all -inf are shifted by 0, since -inf less itself would be NaN.
-FUNCTION real shift_for(real largest) { return largest == -F32_INFINITY ? 0 : largest; }

@@ -14,7 +14,8 @@
 #define READ_INDEX (BOX_INDEX < end ? BOX_INDEX : end - 1)
 
 #if CLUSTER > 1
-CLUSTER_KERNEL(rows)
+// With at least two blocks on an SM, the largest cluster fits even a slice of a card.
+CLUSTER_KERNEL(rows, sizeof(real[BOXES][BOX]) <= 128 ? 4 : 2)
 #else
 KERNEL(rows)
 #endif

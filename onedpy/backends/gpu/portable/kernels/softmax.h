@@ -10,9 +10,6 @@ typedef struct { real shift, factor; } Normalizer;
 DEFINE_REDUCTION(group_max, real, fmax, THREADS_PER_GROUP)
 DEFINE_REDUCTION(group_sum, real, PLUS, THREADS_PER_GROUP)
 
-// Values that are all -inf are shifted by 0, since -inf less itself would be NaN.
-FUNCTION real shift_for(real largest) { return largest == -F32_INFINITY ? 0 : largest; }
-
 FUNCTION real total_below(Summary s, real largest) {
   return s.total * exp(s.largest - shift_for(largest));
 }

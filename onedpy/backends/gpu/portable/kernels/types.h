@@ -28,6 +28,8 @@
 #define S32_MIN (-S32_MAX - 1)
 
 #define logistic(x) (1 / (1 + exp(-(x))))
+// What a softmax subtracts. It is 0 for values that are all -inf, since -inf less itself is NaN.
+#define shift_for(largest) ((largest) == -F32_INFINITY ? 0 : (largest))
 
 // Integers: every value is first brought into s32, saturating, with NaN as 0.
 

@@ -33,7 +33,6 @@ WARPS = 8
 BLOCKS_PER_SM = 2
 WIDE_HEAD = 128
 """A wider head has half the warps, for want of registers and of shared memory."""
-MAX_CLUSTER = 16
 LONG_KEYS = 4096
 """More keys than this are worth more blocks than a cluster, and the launch that merges them."""
 UNEVEN_WAVES = 4
@@ -47,7 +46,7 @@ def steps(device: CudaDevice, problem: Attention, scratch: Scratchpad) -> Sequen
     tiles, slots = row_tiles(problem, MAX_ROWS), BLOCKS_PER_SM * device.multiprocessors
     wanted = slots // tiles or ceil_div(UNEVEN_WAVES * slots, tiles)
     useful = ceil_div(keys, warps * KEY_TILE)
-    cluster = power_of_two_for(min(wanted // 2 + 1, useful), MAX_CLUSTER)
+    cluster = power_of_two_for(min(wanted // 2 + 1, useful), device.max_cluster)
     count, splits = 1, None
     if keys > LONG_KEYS:
         count = max(min(min(wanted, useful) // cluster, BUSY_BLOCKS // tiles, MAX_SPLITS), 1)

@@ -11,12 +11,12 @@ from onedpy.backends.nvidia.device import CudaDevice
 from onedpy.backends.nvidia.sm90.attention import decode, prefill
 from onedpy.execution.implementation import Step, require
 from onedpy.memory.dtypes import DataType
-from onedpy.memory.layout import RUNTIME, ceil_div
+from onedpy.memory.layout import RUNTIME
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives.heads import Attention
 from onedpy.primitives.problem import Arithmetic
 
-MAX_HEAD_SIZE = 256
+WIDEST_HEAD = 256
 DECODE_TILES_PER_WAVE = 80
 """The decode kernel takes about as long for so many tiles as the prefill kernel for one wave."""
 
@@ -29,7 +29,9 @@ class HopperAttention(Generated[Attention]):
     def __init__(self, device: CudaDevice, declared: Attention) -> None:
         super().__init__(device, declared)
         query = declared.src
-        require(query.dtype in HALVES and query.is_bare, "query must be f16 or bf16, with no scales")
+        require(
+            query.dtype in HALVES and query.is_bare, "query must be f16 or bf16, with no scales"
+        )
         require(declared.arithmetic is Arithmetic.SINGLE, "a tensor is f64")
         for tensor in (declared.key, declared.value):
             is_narrow = tensor.dtype is query.dtype or tensor.dtype.bits <= 8
@@ -39,7 +41,7 @@ class HopperAttention(Generated[Attention]):
 
     def kernels(self, problem: Attention, scratch: Scratchpad) -> Sequence[Step]:
         head_size, value_size = (t.desc.dims[-1] for t in (problem.key, problem.value))
-        require(max(head_size, value_size) <= MAX_HEAD_SIZE, "a head is larger than 256")
+        require(max(head_size, value_size) <= WIDEST_HEAD, "a head is larger than 256")
         require(value_size % 2 == 0, "value's heads have an odd size")
         if self._decodes(problem):
             return decode.steps(self.device, problem, scratch)

@@ -14,6 +14,7 @@ constexpr int KEY_BYTES = HEAD_ATOMS * KEY_ATOM_BYTES, VALUE_BYTES = VALUE_ATOMS
 constexpr int SCORES = BLOCK_N / 2, SUMS = VALUE_ATOMS * ATOM_COLUMNS / 2;
 constexpr int CONSUMER_WARPS = WARPGROUPS * WARPGROUP_SIZE / WARP_SIZE;
 constexpr int PRODUCER_REGISTERS = 40, CONSUMER_REGISTERS = 232;
+constexpr float MAX_FOLDED_SHIFT = 256;
 
 struct TensorMaps {
   TensorMap query, key, value;
@@ -82,29 +83,34 @@ FUNCTION void issue_sums(float (&sums)[SUMS], u32 (&weights)[BLOCK_N / MMA_K][4]
 // The online softmax of a thread's two rows. Its totals are of this thread's columns only.
 struct Softmax {
   float scale;  // This turns a difference of scores into a power of 2.
-  float largest[2] = {-F32_INFINITY, -F32_INFINITY}, total[2] = {}, factor[2];
+  float largest[2] = {-F32_INFINITY, -F32_INFINITY}, total[2] = {}, excess[2] = {}, factor[2];
 
   // Turns scores into weights. `factor` is then what the earlier keys' sums must be multiplied by.
   METHOD void update(float (&scores)[SCORES]) {
+    float before[2], top[2], shift[2];
     UNROLL for (int r = 0; r < 2; ++r) {
-      float most = largest[r];
+      before[r] = largest[r];
       UNROLL for (int i = 2 * r; i < SCORES; i += 4)
-        most = fmaxf(most, fmaxf(scores[i], scores[i + 1]));
-      most = across_lanes<1, 4>(most, Larger());
-      const float shift = exponent(shift_for(most));
-      factor[r] = fast_exp2((exponent(largest[r]) - shift) * (FOLDS_SCALE ? 1 : scale));
-      largest[r] = most, total[r] *= factor[r];
-      UNROLL for (int i = 2 * r; i < SCORES; i += i % 2 ? 3 : 1) {
-        const float x = scores[i];
-        scores[i] = fast_exp2(FOLDS_SCALE ? fmaf(x, scale, -shift) : (x - shift) * scale);
-        total[r] += scores[i];
-      }
+        largest[r] = fmaxf(largest[r], fmaxf(scores[i], scores[i + 1]));
+      largest[r] = across_lanes<1, 4>(largest[r], Larger());
+      top[r] = shift_for(largest[r]), shift[r] = top[r] * scale;
+    }
+    // One fma scales and shifts a score, which puts the shift's rounding error, the `excess`, into
+    // all of a row's exponents. Where that could matter, the largest score is subtracted first.
+    if (fmaxf(fabsf(shift[0]), fabsf(shift[1])) > MAX_FOLDED_SHIFT) {
+      UNROLL for (int i = 0; i < SCORES; ++i) scores[i] -= top[i / 2 % 2];
+      UNROLL for (int r = 0; r < 2; ++r) before[r] -= top[r], top[r] = shift[r] = 0;
+    }
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const float error = fmaf(top[r], scale, -shift[r]);
+      factor[r] = fast_exp2(fmaf(before[r] - top[r], scale, error - excess[r]));
+      excess[r] = error, total[r] *= factor[r];
+    }
+    UNROLL for (int i = 0; i < SCORES; ++i) {
+      scores[i] = fast_exp2(fmaf(scores[i], scale, -shift[i / 2 % 2]));
+      total[i / 2 % 2] += scores[i];
     }
   }
-
-  // Rounding up keeps every weight at most 1. A mask's lowest float would overflow if it were
-  // scaled, so the scale is folded in only where there is no mask.
-  METHOD float exponent(float score) const { return FOLDS_SCALE ? __fmul_ru(score, scale) : score; }
 };
 
 FUNCTION void round_weights(u32 (&weights)[BLOCK_N / MMA_K][4], const float (&scores)[SCORES]) {
@@ -124,14 +130,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   extern __shared__ __align__(1024) u8 shared[];
   const u32 base = __cvta_generic_to_shared(shared);
   const u32 barriers = base + QUERY_BYTES + STAGES * (KEY_BYTES + VALUE_BYTES);
-  Ring<1, QUERY_BYTES> queries{base, barriers};
-  Ring<STAGES, KEY_BYTES> keys{base + QUERY_BYTES, barriers + 16};
-  Ring<STAGES, VALUE_BYTES> values{keys.buffers + STAGES * KEY_BYTES, keys.barriers + STAGES * 16};
-  const u32 landed = values.barriers + STAGES * 16;
+  Ring<1, QUERY_BYTES> query_ring{base, barriers};
+  Ring<STAGES, KEY_BYTES> key_ring{base + QUERY_BYTES, barriers + 16};
+  Ring<STAGES, VALUE_BYTES> value_ring{key_ring.buffers + STAGES * KEY_BYTES,
+                                       key_ring.barriers + STAGES * 16};
+  const u32 landed = value_ring.barriers + STAGES * 16;
   const int warpgroup = __shfl_sync(~0u, threadIdx.x / WARPGROUP_SIZE, 0);
   if (threadIdx.x == 0) {
     prefetch_tensor_map(maps.query), prefetch_tensor_map(maps.key), prefetch_tensor_map(maps.value);
-    queries.init(), keys.init(), values.init(), barrier_init(landed, 1);
+    query_ring.init(), key_ring.init(), value_ring.init(), barrier_init(landed, 1);
     fence_barrier_init();
   }
   __syncthreads();
@@ -164,31 +171,32 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     for (index_t round = 0; find_tile(round, tile); ++round) {
       const index_t batch = tile.batch, head = tile.head, kv_head = head / $group;
       const auto load_keys = [&](int key) {
-        keys.producer_acquire();
-        keys.load<HEAD_ATOMS>(keys.full(), maps.key, key, $key_plane);
-        ++keys.turn;
+        key_ring.producer_acquire();
+        key_ring.load<HEAD_ATOMS>(key_ring.full(), maps.key, key, $key_plane);
+        ++key_ring.turn;
       };
       load_keys(tile.first_key);
-      queries.producer_acquire();
-      queries.load<HEAD_ATOMS>(queries.full(), maps.query, tile.query, $query_plane);
-      ++queries.turn;
+      query_ring.producer_acquire();
+      query_ring.load<HEAD_ATOMS>(query_ring.full(), maps.query, tile.query, $query_plane);
+      ++query_ring.turn;
 #pragma unroll 1
-      for (int key = tile.first_key; key < tile.end_key; key += BLOCK_N, ++values.turn) {
+      for (int key = tile.first_key; key < tile.end_key; key += BLOCK_N, ++value_ring.turn) {
         if (key + BLOCK_N < tile.end_key) load_keys(key + BLOCK_N);
         // Values past the length may be NaN, which a weight of 0 would not hide.
         const bool is_ragged = HAS_LENGTHS && key + BLOCK_N > tile.keys.length;
-        values.producer_acquire();
-        values.load<VALUE_ATOMS>(is_ragged ? landed : values.full(), maps.value, key, $value_plane);
+        value_ring.producer_acquire();
+        const u32 barrier = is_ragged ? landed : value_ring.full();
+        value_ring.load<VALUE_ATOMS>(barrier, maps.value, key, $value_plane);
         if (!is_ragged) continue;
         barrier_wait(landed, cleanings++ % 2);
         const int first = (tile.keys.length - key) * SWIZZLE_BYTES + threadIdx.x % WARP_SIZE * 16;
         for (int at = first; at < KEY_ATOM_BYTES; at += WARP_SIZE * 16) {
           UNROLL for (int atom = 0; atom < VALUE_ATOMS; ++atom)
-            *(uint4*)(shared + (values.buffer() - base) + atom * KEY_ATOM_BYTES + at) = {};
+            *(uint4*)(shared + (value_ring.buffer() - base) + atom * KEY_ATOM_BYTES + at) = {};
         }
         fence_proxy_async();
         __syncwarp();
-        if (elect_one()) barrier_arrive(values.full());
+        if (elect_one()) barrier_arrive(value_ring.full());
       }
     }
   } else {
@@ -210,7 +218,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 
       const auto take_scores = [&](int first) {
         fence_operand(scores);
-        keys.consumer_release();
+        key_ring.consumer_release();
         UNROLL for (int i = 0; !FOLDS_SCALE && i < SCORES; ++i) {
           const index_t query = min(tile.query + own_row + i / 2 % 2 * 8, int($queries) - 1);
           const index_t key = min(first + i / 4 * 8 + own_column + i % 2, int($capacity) - 1);
@@ -228,13 +236,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         softmax.update(scores);
         fence_operand(scores);
         // This wait is a loop, which keeps the compiler from moving the softmax after what follows.
-        if (first + BLOCK_N < tile.end_key) keys.consumer_wait();
+        if (first + BLOCK_N < tile.end_key) key_ring.consumer_wait();
       };
 
-      queries.consumer_wait();
-      keys.consumer_wait();
+      query_ring.consumer_wait();
+      key_ring.consumer_wait();
       await_turn(warpgroup);
-      issue_scores(scores, own_queries, keys.buffer());
+      issue_scores(scores, own_queries, key_ring.buffer());
       pass_turn(warpgroup);
       warpgroup_wait<0>();
       take_scores(tile.first_key);
@@ -242,24 +250,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #pragma unroll 1
       for (int key = tile.first_key + BLOCK_N; key < tile.end_key; key += BLOCK_N) {
         await_turn(warpgroup);
-        issue_scores(scores, own_queries, keys.buffer());
-        values.consumer_wait();
-        issue_sums(sums, weights, values.buffer());
+        issue_scores(scores, own_queries, key_ring.buffer());
+        value_ring.consumer_wait();
+        issue_sums(sums, weights, value_ring.buffer());
         pass_turn(warpgroup);
         warpgroup_wait<1>();
         take_scores(key);
         warpgroup_wait<0>();
         fence_operand(sums), fence_operand(weights), fence_operand(scores);
-        values.consumer_release();
+        value_ring.consumer_release();
         round_weights(weights, scores);
         UNROLL for (int i = 0; i < SUMS; ++i) sums[i] *= softmax.factor[i / 2 % 2];
       }
-      queries.consumer_release();
-      values.consumer_wait();
-      issue_sums(sums, weights, values.buffer());
+      query_ring.consumer_release();
+      value_ring.consumer_wait();
+      issue_sums(sums, weights, value_ring.buffer());
       warpgroup_wait<0>();
       fence_operand(sums), fence_operand(weights);
-      values.consumer_release();
+      value_ring.consumer_release();
 
       UNROLL for (int r = 0; r < 2; ++r) {
         const index_t query = tile.query + own_row + r * 8;

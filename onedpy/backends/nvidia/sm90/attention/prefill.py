@@ -35,6 +35,8 @@ STAGES = 2
 BARRIER_BYTES = 128
 MAX_TILE_ATOMS = 2
 """Heads of more swizzle atoms than this leave room for tiles of only 64 keys."""
+MIN_FOLDED_SCALE = 2.0**-100
+"""A scale can wait until the exponent only if it keeps the order of scores, and −∞ as it is."""
 SECTION_BYTES = 24 << 20
 """The keys and values of the heads that are worked on together, which should stay in L2."""
 
@@ -53,7 +55,9 @@ class Prefill(Step):
     def launches(self, addresses: Addresses) -> Sequence[Launch]:
         kernel, maps = self.kernel, Block([0] * MAP_WORDS * len(self.inputs), MAP_ALIGNMENT)
         launches = [
-            tensor_map.encode(maps.at(i * MAP_WORDS), addresses[o.name], TmaTensor.of_src(o.desc), n)
+            tensor_map.encode(
+                maps.at(i * MAP_WORDS), addresses[o.name], TmaTensor.of_src(o.desc), n
+            )
             for i, (o, n) in enumerate(self.inputs)
         ]
         words = Block([*kernel.arguments.pointers(addresses), *kernel.arguments.numbers(), 0])
@@ -93,7 +97,7 @@ def _kernel(device: CudaDevice, problem: Attention) -> Prefill:
     head_size, value_size = (int(t.desc.dims[-1]) for t in (problem.key, problem.value))
     head_atoms, value_atoms = (ceil_div(size, ATOM_COLUMNS) for size in (head_size, value_size))
     block_n = 128 if max(head_atoms, value_atoms) <= MAX_TILE_ATOMS else 64
-    folds_scale = problem.scale > 0 and not (problem.mask or problem.softcap)
+    folds_scale = problem.scale >= MIN_FOLDED_SCALE and not (problem.mask or problem.softcap)
     shared_heads = max(SECTION_BYTES // (keys * half.nbytes(head_size + value_size)), 1)
     sizes = {
         "heads": heads,
@@ -126,11 +130,11 @@ def _kernel(device: CudaDevice, problem: Attention) -> Prefill:
         "HAS_LENGTHS": int(bool(problem.key_lengths)),
     }
     instructions = wgmma.half_product("score_mma", half, block_n, is_second=False)
-    instructions += wgmma.half_product(
-        "sum_mma", half, value_atoms * ATOM_COLUMNS, is_second=True
-    )
+    instructions += wgmma.half_product("sum_mma", half, value_atoms * ATOM_COLUMNS, is_second=True)
     blocks, text = min(tiles(problem), device.multiprocessors), template("prefill", instructions)
-    kernel = source.kernel("attention_prefill", blocks, THREADS, constants, substitutions, None, text)
+    kernel = source.kernel(
+        "attention_prefill", blocks, THREADS, constants, substitutions, None, text
+    )
     rows = head_atoms * BLOCK_M + STAGES * (head_atoms + value_atoms) * block_n
     sized = kernel.needing(shared_bytes=rows * SWIZZLE_BYTES + BARRIER_BYTES)
     inputs = zip((t.data for t in problem.inputs), (BLOCK_M, block_n, block_n), strict=True)

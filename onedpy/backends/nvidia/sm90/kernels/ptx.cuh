@@ -110,8 +110,6 @@ FUNCTION void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-FUNCTION void prefetch(const u8* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
-
 // Copies one box of a tensor and counts its bytes on `barrier`. What is out of bounds reads as 0.
 // Even a neutral cache hint makes it much slower where many blocks read the same lines.
 FUNCTION void tma_load(u32 to, u32 barrier, const TensorMap& map, int x, int y, int z) {
