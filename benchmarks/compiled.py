@@ -15,6 +15,7 @@ from functools import partial
 import torch
 from transformers import AutoModelForCausalLM
 
+import onedpy.transformers  # noqa: F401  It registers its attention.
 from benchmarks.generate import LLAMA_3_8B, PROMPT
 from benchmarks.result import Result, print_table
 from onedpy.torch import quantize_
@@ -57,6 +58,9 @@ def prefill(peer):
 
     yield result("the model compiled", [torch.compile(model) for model in models])
     yield result("eager", models)
+    models[0].set_attn_implementation("onedpy")
+    yield result("eager, with onedpy's attention", models)
+    models[0].set_attn_implementation("sdpa")
     # Compiled as a whole, transformers gives attention an explicit mask, which is far slower.
     for model in models:
         for layer in model.model.layers:
