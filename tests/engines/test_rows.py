@@ -54,7 +54,18 @@ def test_rows_of_any_length(engine, case):
 def test_the_lengths_at_which_a_gpu_changes_its_plan(engine, case):
     lengths = (2, 32, 33, 64, 128, 264, 576, 1024, 1025, 2048, 5120, 8192, 16384, 32768, 50257)
     shapes = (f"{300 if n <= 1024 else 5}x{n}" for n in lengths)
-    check(engine, case, *shapes, "3x1", "1x4096", "2x8201", "70001x8", "140x8192", "8x128256", "1x1000003")
+    check(
+        engine,
+        case,
+        *shapes,
+        "3x1",
+        "1x4096",
+        "2x8201",
+        "70001x8",
+        "140x8192",
+        "8x128256",
+        "1x1000003",
+    )
 
 
 @named(softmax=SOFTMAX, add=ADD_NORM)
@@ -243,6 +254,7 @@ def test_a_product(engine):
         (Reduction("f32:f32", "aBc16b:aBc16b", alg="max"), "4x19x5:4x1x5"),
         (Reduction("f64:f64", (Gaps("abc", 3, 2), Gaps("cba", 1))), "6x5x70:6x1x70"),
         (Reduction("u8:f32", "any:any", alg="norm_lp_sum"), "5x9:5x9"),
+        (Reduction("s8:f32", alg="norm_lp_sum", scales={"src": Param(BOTH)}), "13x60:1x1"),
         (Reduction("f32:f32", runtime="ac"), "20000x2x3:1x2x3"),
         (
             Reduction(

@@ -87,8 +87,7 @@ class Pipeline:
 
     def source(self, name: str) -> Interval:
         """A dequantised input of a primitive that computes with the precision `ulp`."""
-        x = self.dequantized(name, via_f32=self.ulp == ULP)
-        return Interval(x.low, x.high)
+        return self.dequantized(name, via_f32=self.ulp == ULP)
 
     def after_post_ops(self, x: Interval) -> Interval:
         for index, op in enumerate(self.post_ops):

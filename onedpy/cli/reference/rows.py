@@ -67,9 +67,9 @@ def reduction(
     ulp = pipeline.ulp
     match alg:
         case "max":
-            y = x.map_ends(lambda end: end.max(axes, keepdims=True, initial=-np.inf))
+            y = _reduced(x, axes, np.maximum, -np.inf)
         case "min":
-            y = x.map_ends(lambda end: end.min(axes, keepdims=True, initial=np.inf))
+            y = _reduced(x, axes, np.minimum, np.inf)
         case "sum":
             y = _sum(x, axes, 0 if is_exact else ulp)
         case "mean":
@@ -81,6 +81,11 @@ def reduction(
     return y if pipeline.formats["dst"].name == "f64" or is_exact else y.or_in_f32()
 
 
+def _reduced(x: Interval, axes: tuple[int, ...], join: np.ufunc, identity: float) -> Interval:
+    y = x.map_ends(lambda end: join.reduce(end, axes, keepdims=True, initial=identity))
+    return Interval(y.low, y.high, np.broadcast_to(x.known, x.low.shape).all(axes, keepdims=True))
+
+
 def _count(x: Interval, axes: tuple[int, ...]) -> int:
     return math.prod(x.low.shape[axis] for axis in axes)
 
@@ -90,7 +95,7 @@ def _sum(x: Interval, axes: tuple[int, ...], ulp: float) -> Interval:
     size = x.magnitude.sum(axes, keepdims=True)
     are_quarters = ((x.low == x.high) & (x.low * 4 % 1 == 0)).all(axes, keepdims=True)
     error = np.where(are_quarters & (size < 2**22), 0, sum_ulps(_count(x, axes)) * ulp * size)
-    return x.map_ends(lambda end: end.sum(axes, keepdims=True)).widen(error)
+    return _reduced(x, axes, np.add, 0).widen(error)
 
 
 def _mean(x: Interval, axes: tuple[int, ...], ulp: float) -> Interval:
@@ -99,7 +104,7 @@ def _mean(x: Interval, axes: tuple[int, ...], ulp: float) -> Interval:
 
 def _product(x: Interval, axes: tuple[int, ...], ulp: float) -> Interval:
     """The data must keep every partial product within f32's range."""
-    sizes = x.map(np.abs, 0).map_ends(lambda end: end.prod(axes, keepdims=True))
+    sizes = _reduced(x.map(np.abs, 0), axes, np.multiply, 1)
     sign: Array = np.sign(x.low + x.high).prod(axes, keepdims=True)
     return sizes.map(lambda v: sign * v).widen(relative=sum_ulps(_count(x, axes)) * ulp)
 
