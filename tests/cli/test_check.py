@@ -64,6 +64,10 @@ def test_every_algorithm_passes(bench, dt):
     assert (run.status, run.counts) == (0, {"tests": total, "passed": total}), run.out
 
 
+def test_an_f64_result_is_not_rounded_to_f32_on_its_way_to_f16(bench):
+    assert bench("--softmax --sdt=f64 --ddt=f16 1x16x2x12").counts == {"tests": 1, "passed": 1}
+
+
 @pytest.fixture
 def sabotage(monkeypatch):
     """Runs `before(args)` and `after(args)` around every execution."""

@@ -80,14 +80,18 @@ class Pipeline:
         return x
 
     @property
+    def is_double(self) -> bool:
+        """Whether a tensor is f64, so that the primitive computes in f64."""
+        return any(format_.name == "f64" for format_ in self.formats.values())
+
+    @property
     def ulp(self) -> float:
         """The precision of sums. In f64 it leaves room for the reference's own roundings."""
-        is_double = any(format_.name == "f64" for format_ in self.formats.values())
-        return 2.0**-51 if is_double else ULP
+        return 2.0**-51 if self.is_double else ULP
 
     def source(self, name: str) -> Interval:
         """A dequantised input of a primitive that computes with the precision `ulp`."""
-        return self.dequantized(name, via_f32=self.ulp == ULP)
+        return self.dequantized(name, via_f32=not self.is_double)
 
     def after_post_ops(self, x: Interval) -> Interval:
         for index, op in enumerate(self.post_ops):
@@ -135,4 +139,4 @@ class Pipeline:
             x = self.tolerance.add(x, zero_points)
         if saturates and dst.name != "e8m0":  # under dynamic scales even f16 never overflows
             x = x.map_ends(lambda v: np.clip(v, dst.lowest, dst.largest))
-        return self.tolerance.store(x, dst)
+        return self.tolerance.store(x, dst, is_double=self.is_double)

@@ -82,7 +82,8 @@ class Tolerance(ABC):
         x = self.rounded(x, lambda: 0)
         return x.widen(max(epsilon, _FUNCTION_ABSOLUTE), max(epsilon, _FUNCTION_RELATIVE))
 
-    def store(self, x: Interval, dst: Format) -> Interval:
+    def store(self, x: Interval, dst: Format, *, is_double: bool) -> Interval:
+        """Convert a result that is held in f32, or with `is_double` in f64."""
         if dst.name == "e8m0":  # it drops the sign, and what it makes of infinity is not defined
             return x.finite_only().map(dst.convert, 0)
         return x.map_ends(dst.convert)
@@ -123,6 +124,7 @@ class Stepwise(Tolerance):
         x = self.multiply(x, scales)
         return x if is_power_of_two(scales).all() else x.widen(relative=A_FEW_ULPS)
 
-    def store(self, x: Interval, dst: Format) -> Interval:
-        is_from_f32 = not dst.is_integer and dst.bits < F32.bits
-        return super().store(x.map_ends(F32.convert) if is_from_f32 else x, dst)
+    def store(self, x: Interval, dst: Format, *, is_double: bool) -> Interval:
+        is_from_f32 = not is_double and not dst.is_integer and dst.bits < F32.bits
+        held = x.map_ends(F32.convert) if is_from_f32 else x
+        return super().store(held, dst, is_double=is_double)
