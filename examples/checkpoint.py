@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 import time
 from collections.abc import Iterable
@@ -108,10 +109,10 @@ class Checkpoint:
     """A folder of safetensors, or a name on Hugging Face: in floats, or in compressed-tensors."""
 
     def __init__(self, model: str) -> None:
-        from safetensors import safe_open
-
         self.folder = Path(model)
         if not self.folder.is_dir():
+            if self.folder.exists() or model.startswith((".", "/")):
+                raise Unsupported(f"{model} is not a folder")
             from huggingface_hub import snapshot_download
 
             wanted = ["*.json", "*.jinja", "model*.safetensors"]
@@ -124,8 +125,10 @@ class Checkpoint:
         stop = (fields | self._json("generation_config")).get("eos_token_id")
         self._stop_tokens = set(stop if isinstance(stop, list) else [stop])
 
+        # Saving over an older checkpoint can leave both. As in transformers, the one file wins.
         shards = self._json("model.safetensors.index").get("weight_map", {}).values()
-        files = [safe_open(self.folder / name, "np") for name in {*shards} or ["model.safetensors"]]
+        is_whole = (self.folder / "model.safetensors").exists() or not shards
+        files = [_open(self.folder / n) for n in (["model.safetensors"] if is_whole else {*shards})]
         self._files = {key: file for file in files for key in file.keys()}  # noqa: SIM118
         has_head = any(key.startswith("lm_head.") for key in self._files)
         self._is_tied = fields.get("tie_word_embeddings") and not has_head
@@ -178,7 +181,10 @@ class Checkpoint:
     def _tokenizer(self) -> Any:
         from tokenizers import Tokenizer
 
-        return Tokenizer.from_buffer((self.folder / "tokenizer.json").read_bytes())
+        tokenizer = Tokenizer.from_buffer((self.folder / "tokenizer.json").read_bytes())
+        tokenizer.no_padding()  # The file keeps the settings of the last batch that was tokenised.
+        tokenizer.no_truncation()
+        return tokenizer
 
     def _chat(self, question: str) -> str | None:
         """The text that asks a chat model a question, or None if this is no chat model."""
@@ -194,9 +200,15 @@ class Checkpoint:
         tokens |= {name: t["content"] for name, t in tokens.items() if isinstance(t, dict)}
         jinja = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
         jinja.add_extension("jinja2.ext.loopcontrols")
-        messages = [{"role": "user", "content": question}]
+        chat = {
+            "messages": [{"role": "user", "content": question}],
+            "tools": None,
+            "documents": None,
+        }
+        # transformers' `generation` tag only marks an answer, for training.
+        template = re.sub(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})", r"\1with", template)
         return jinja.from_string(template).render(
-            tokens, messages=messages, add_generation_prompt=True
+            tokens | chat, add_generation_prompt=True, strftime_now=time.strftime
         )
 
     def _json(self, name: str) -> dict[str, Any]:
@@ -231,10 +243,23 @@ class Checkpoint:
         return min(sizes)
 
 
+def _open(path: Path) -> Any:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        return safe_open(path, "np")
+    except SafetensorError as error:
+        raise Unsupported(f"{path} is cut short, or is a Git LFS pointer ({error})") from None
+
+
 def _group_sizes(quantisation: dict[str, Any]) -> list[int]:
     """Check that only weights are quantised, as packed integers, and list their group sizes."""
-    require("quant_method", quantisation.get("quant_method"), "compressed-tensors")
-    require("the quantisation's format", quantisation.get("format"), "pack-quantized")
+    for name, value in {"quant_method": "compressed-tensors", "format": "pack-quantized"}.items():
+        if quantisation.get(name) != value:
+            raise Unsupported(
+                f"{name} is {quantisation.get(name)!r}: this example reads floats, and the "
+                f"{' and '.join(SCHEMES)} of compressed-tensors. onedpy.transformers reads more"
+            )
     for name in ("kv_cache_scheme", "transform_config"):
         require(name, quantisation.get(name) or None, None)
     groups = quantisation["config_groups"].values()

@@ -157,6 +157,24 @@ def test_rounding_as_it_loads(example, engine, dtype, scheme, tmp_path):
     assert error(logits, logits_of(model, tokens)[-1]) < (1e-4 if dtype == "f32" else 0.05)
 
 
+def test_a_folder_as_fine_tuning_leaves_it(example, smollm, tmp_path):
+    """It has shards of older weights, a tokenizer that pads, and a template with more in it."""
+    tiny("llama").save_pretrained(tmp_path, max_shard_size="100KB")
+    (model := tiny("llama")).lm_head.weight.neg_()
+    model.save_pretrained(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm[0])
+    tokenizer("A batch", padding="max_length", max_length=3, truncation=True)
+    tokenizer.chat_template = (
+        "{% if tools is not none %}Tools{% endif %}{{ strftime_now('%Y') }} "
+        "{%- generation %}{{ messages[0].content }}{% endgeneration %}"
+    )
+    tokenizer.save_pretrained(tmp_path)
+    chat = [{"role": "user", "content": "Why is the sky blue?"}]
+    prompt = example.Checkpoint(str(tmp_path)).encode(chat[0]["content"], as_chat=True)
+    assert prompt == tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids
+    assert_agrees(model, *generate(example, od.Engine("cpu"), tmp_path))
+
+
 def test_older_configs_mean_the_same(example):
     new = tiny("qwen2").config.to_dict() | {"rope_parameters": LINEAR}
     old = {k: v for k, v in new.items() if k not in ("rope_parameters", "layer_types")}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, MutableMapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from onedpy.concurrency import cached_property
@@ -91,12 +92,11 @@ class ResolvedOperation:
     def _nominal_descs(self) -> Descs:
         # Many runtime dims together may pass the limit on size. One may also have to suit a fixed
         # dim, as the rows of a top-k must cover k, and a query's heads be a multiple of the key's.
-        fixed = {dim for desc in self.descs.values() for dim in desc.dims if dim > 1}
-        *others, last = NOMINAL_DIM, NOMINAL_DIM // 4, NOMINAL_DIM // 16, 4, 1, *sorted(fixed)
-        for extent in others:
+        fixed = (dim for desc in self.descs.values() for dim in desc.dims if dim > 1)
+        for extent in chain((NOMINAL_DIM, NOMINAL_DIM // 4, NOMINAL_DIM // 16, 4, 1), fixed):
             with contextlib.suppress(InvalidArgument):
                 return self.operation.actual_descs(self.descs, {}, extent)
-        return self.operation.actual_descs(self.descs, {}, last)
+        return self.operation.actual_descs(self.descs, {}, 1)
 
 
 def candidates(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from onedpy.errors import InvalidArgument
 from onedpy.functional.calls import call
 from onedpy.functional.keywords import group_sizes, parameters, present
-from onedpy.functional.masks import additive, narrow_lengths
+from onedpy.functional.masks import INTEGER_MASK, additive, narrow_lengths
 from onedpy.functional.requests import (
     Groups,
     Tensors,
@@ -17,10 +17,11 @@ from onedpy.functional.requests import (
     dst_of,
     float_type,
     order_of,
+    require_no_batch,
     with_rank,
 )
-from onedpy.primitives.attention import MAX_LENGTH, PLACES, AttentionOperation, AttentionOptions
-from onedpy.primitives.checks import flag, integer, one_of, real
+from onedpy.primitives.attention import PLACES, AttentionOperation, AttentionOptions
+from onedpy.primitives.checks import flag
 from onedpy.primitives.operation import Descs, Operation
 from onedpy.primitives.rotary import RotaryOperation
 
@@ -57,7 +58,7 @@ def attention(
         scale: The factor of the scores. By default it is 1 / √D.
         causal: Hide the keys after a query's own. With True or "bottom_right", the last query's own
             is the last key, as a cache needs. With "top_left", which is PyTorch's `is_causal`, the
-            first query's is the first.
+            first query's is the first, as a batch that is padded on the right needs.
         window: Keep only so many keys, up to a query's own. It implies `causal`.
         softcap: Replace each scaled score s by softcap × tanh(s / softcap), before the mask.
         key_lengths: [B] of int32 or int64: each batch's number of keys. It stays on the device.
@@ -151,18 +152,10 @@ class AttentionRequest(NamedTuple):
 
     def operation(self, given: Tensors, descs: Descs) -> tuple[Operation, Descs]:
         descs = {n: desc if n in PLACES else with_rank(n, desc, 4) for n, desc in descs.items()}
-        return AttentionOperation(attr_of(descs, self.groups), self._options(), **descs), descs
-
-    def _options(self) -> AttentionOptions:
-        _, scale, causal, window, softcap, _ = self
-        if not isinstance(causal, str):
-            causal = (flag("causal", causal) or window is not None) and "bottom_right"
-        return AttentionOptions(
-            None if scale is None else real("scale", scale),
-            None if causal is False else one_of("causal", causal, ("bottom_right", "top_left")),
-            None if window is None else min(integer("window", window, 1, 2**63 - 1), MAX_LENGTH),
-            None if softcap is None else real("softcap", softcap, least=2.0**-126),
-        )
+        if "mask" in descs and descs["mask"].dtype.is_integer:
+            raise InvalidArgument(INTEGER_MASK)
+        options = AttentionOptions.of(self.scale, self.causal, self.window, self.softcap)
+        return AttentionOperation(attr_of(descs, self.groups), options, **descs), descs
 
 
 @declared
@@ -175,7 +168,10 @@ class RotaryRequest(NamedTuple):
         return dst_of(given, src.shape, self.dtype, float_type(src.dtype), order_of(src))
 
     def operation(self, given: Tensors, descs: Descs) -> tuple[Operation, Descs]:
+        rows = max(descs["src"].rank - 1, 1)
         if "positions" in descs:
-            rows = max(descs["src"].rank - 1, 1)
+            require_no_batch("positions", descs["positions"].dims, rows)
             descs = {**descs, "positions": with_rank("positions", descs["positions"], rows)}
+        else:
+            require_no_batch("cos", descs["cos"].dims[:-1], rows)
         return RotaryOperation(None, flag("interleaved", self.interleaved), **descs), descs

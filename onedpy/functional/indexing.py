@@ -19,6 +19,7 @@ from onedpy.functional.requests import (
     dst_of,
     float_type,
     own_type,
+    require_no_batch,
     with_rank,
 )
 from onedpy.memory.desc import MemoryDesc
@@ -158,6 +159,7 @@ class ScatterRequest(NamedTuple):
                 f"the table {table.dims}, indices {picks.dims} and rows {rows.dims} must be "
                 f"(…, length, C), (…, n) and (…, n, C)"
             )
+        require_no_batch("indices", picks.dims, table.rank - 1)
         if self.dynamic and "dst_scales" not in descs:
             raise InvalidArgument("dynamic=True needs `scales`, the array that it writes them to")
         descs = {

@@ -10,8 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from onedpy.errors import InvalidArgument
 from onedpy.memory import arrays
 from onedpy.primitives.attention import MAX_LENGTH
+
+INTEGER_MASK = "mask is of integers: give booleans to keep keys, or floats to add to their scores"
 
 
 def additive(mask: Any) -> Any:
@@ -20,7 +23,10 @@ def additive(mask: Any) -> Any:
         torch = sys.modules["torch"]
         return torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask
     if isinstance(mask, (list, tuple)):
-        return additive(arrays.host_numbers(mask)).tolist()
+        numbers = arrays.host_numbers(mask)
+        if numbers.dtype.kind == "i":  # A tokenizer's list of ones and zeros must not be added.
+            raise InvalidArgument(INTEGER_MASK)
+        return additive(numbers).tolist()
     if not (_is_like_numpys(mask) and mask.dtype == bool):
         return mask
     arrays.require_unmasked(mask)

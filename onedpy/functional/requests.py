@@ -140,6 +140,14 @@ def at_rank(descs: Descs, rank: int) -> Descs:
     return {name: with_rank(name, desc, rank) for name, desc in descs.items()}
 
 
+def require_no_batch(name: str, dims: Shape, rank: int) -> None:
+    """Refuse [B, S] against [B, H, S], which NumPy's rule would read as [H, S] whenever B is H."""
+    if 1 < len(dims) < rank and 1 not in (dims[0], dims[-1]):
+        raise InvalidArgument(
+            f"the rows {dims} of {name} are ambiguous: give all {rank} dims, as [B, 1, S] does"
+        )
+
+
 def with_rank(name: str, desc: MemoryDesc, rank: int) -> MemoryDesc:
     if desc.rank > rank:
         raise InvalidArgument(f"{name} has dims {desc.dims}, expected at most {rank} dims")

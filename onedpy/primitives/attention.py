@@ -30,6 +30,20 @@ class AttentionOptions(NamedTuple):
     window: int | None
     softcap: float | None
 
+    @classmethod
+    def of(cls, scale: object, causal: object, window: object, softcap: object) -> AttentionOptions:
+        """From the keywords of `attention_pd`."""
+        if isinstance(causal, str):
+            corner: str | None = one_of("causal", causal, ("bottom_right", "top_left"))
+        else:
+            corner = "bottom_right" if flag("causal", causal) or window is not None else None
+        return cls(
+            None if scale is None else real("scale", scale),
+            corner,
+            None if window is None else min(integer("window", window, 1, 2**63 - 1), MAX_LENGTH),
+            None if softcap is None else real("softcap", softcap, least=2.0**-126),
+        )
+
 
 class AttentionOperation(Operation):
     name = "attention"
@@ -163,16 +177,7 @@ def attention_pd(
     >>> args["dst"].numpy().ravel().tolist()
     [4.0, 5.0]
     """
-    if isinstance(causal, str):
-        corner: str | None = one_of("causal", causal, ("bottom_right", "top_left"))
-    else:
-        corner = "bottom_right" if flag("causal", causal) or window is not None else None
-    options = AttentionOptions(
-        None if scale is None else real("scale", scale),
-        corner,
-        None if window is None else min(integer("window", window, 1, 2**63 - 1), MAX_LENGTH),
-        None if softcap is None else real("softcap", softcap, least=2.0**-126),
-    )
+    options = AttentionOptions.of(scale, causal, window, softcap)
     descs = {"query": query_md, "key": key_md, "value": value_md, "dst": dst_md}
     batches = checked_desc("query_md", query_md).dims[:1]
     lengths = MemoryDesc(batches, "s32") if flag("key_lengths", key_lengths) else None

@@ -30,7 +30,7 @@ class TopKOperation(Operation):
             )
         if src[-1] != RUNTIME and not dst[-1] <= src[-1] <= MAX_LENGTH:
             raise InvalidArgument(
-                f"src's rows have {src[-1]} elements, not from k = {dst[-1]} to 2**31 − 1"
+                f"src's rows have {src[-1]} elements, and need at least k = {dst[-1]}, below 2**31"
             )
         if self.tensors["indices"].is_padded:
             raise InvalidArgument(f"indices is {self.tensors['indices']}: it must not be padded")

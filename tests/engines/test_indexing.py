@@ -154,7 +154,7 @@ def test_a_grouped_matmul_gathers_and_combines(engine, types, gathers, combines)
         (lambda e, x, i: od.gather_pd(e, x, i, x, factors_md=x), "the indices' dims"),
         (lambda e, x, i: od.gather_pd(e, MD(x.dims, "s64"), i, x), "only indices may be"),
         (lambda e, x, i: od.reorder_pd(e, x, MD(x.dims, "s64")), "only indices may be"),
-        (lambda e, x, i: od.top_k_pd(e, i.with_dtype("f32"), x, x.with_dtype("s32")), "from k"),
+        (lambda e, x, i: od.top_k_pd(e, i.with_dtype("f32"), x, x.with_dtype("s32")), "least k"),
         (lambda e, x, i: od.top_k_pd(e, x, x, i), "must be"),
         (lambda e, x, i: od.top_k_pd(e, x, x, x.with_dtype("s32"), softmax=True), "not one of"),
         (lambda e, x, i: od.route_pd(e, MD((4,), "s32"), experts=2), "must be"),
