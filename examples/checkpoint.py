@@ -45,6 +45,8 @@ class Config(NamedTuple):
         """From the fields of a config.json. Those that are missing have transformers' defaults."""
         require("model_type", family := fields.get("model_type"), *FAMILIES)
         require("hidden_act", fields.get("hidden_act", "silu"), "silu", "swish")
+        for name in ("hidden_size", "num_attention_heads", "num_hidden_layers"):
+            require(f"the type of {name}", type(fields.get(name)).__name__, "int")
         hidden, heads = fields["hidden_size"], fields["num_attention_heads"]
         has_window = family == "mistral" or fields.get("use_sliding_window")
         window = fields.get("sliding_window", 4096) if has_window else None
@@ -118,7 +120,7 @@ class Checkpoint:
             wanted = ["*.json", "*.jinja", "model*.safetensors"]
             found = snapshot_download(model, allow_patterns=wanted, ignore_patterns="*/*")
             self.folder = Path(found)
-        fields = json.loads((self.folder / "config.json").read_bytes())
+        fields = self._json("config")
         self.config = Config.of(fields)
         self.is_quantised = "quantization_config" in fields
         self._group_sizes = _group_sizes(fields["quantization_config"]) if self.is_quantised else ()
@@ -213,7 +215,10 @@ class Checkpoint:
 
     def _json(self, name: str) -> dict[str, Any]:
         path = self.folder / f"{name}.json"
-        return json.loads(path.read_bytes()) if path.exists() else {}
+        try:
+            return json.loads(path.read_bytes()) if path.exists() or name == "config" else {}
+        except ValueError as error:
+            raise Unsupported(f"{path} is not JSON: {error}") from None
 
     def _tensor(self, key: str) -> np.ndarray:
         if key not in self._files:

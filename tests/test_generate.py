@@ -188,6 +188,7 @@ def test_older_configs_mean_the_same(example):
     ("fields", "message"),
     [
         ({"model_type": "gemma2"}, "model_type is 'gemma2'"),
+        ({"num_hidden_layers": "2"}, "the type of num_hidden_layers is 'str'"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'"),
