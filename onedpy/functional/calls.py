@@ -255,10 +255,16 @@ def _prepared(
         raise InvalidArgument(f"{name}: {error}") from None
 
 
+def _type_name(tensor: Any) -> str:
+    return str(tensor.desc.dtype if isinstance(tensor, Memory) else getattr(tensor, "dtype", ""))
+
+
 def _from_python(name: str, request: Request, given: Mapping[str, Any]) -> Any:
     """Python's numbers are f32 if there are arrays and nothing is f64, and otherwise f64."""
     values = arrays.host_numbers(given[name])
-    if name.endswith("_zero_points"):
+    # f32 would round the integers that are stored in a table of s32.
+    is_stored = name == "src" and "dst" in given and _type_name(given["dst"]).endswith(("s32", "int32"))
+    if name.endswith("_zero_points") or (is_stored and values.dtype.kind == "i"):
         return NUMPY.narrowed(values)
     if name in INDICES:
         if values.size and values.dtype.kind not in "iu":
@@ -267,7 +273,7 @@ def _from_python(name: str, request: Request, given: Mapping[str, Any]) -> Any:
             raise InvalidArgument(f"a value is outside the range of {INDICES[name]}")
         return values.astype(INDICES[name])
     tensors = (given[name] for name in VALUES if framework_of(given.get(name)))
-    types = [str(t.desc.dtype if isinstance(t, Memory) else t.dtype) for t in tensors]
+    types = list(map(_type_name, tensors))
     wants_doubles = request.dtype is not None and DataType.of(request.dtype) is DataType.f64
     if wants_doubles or not types or any(dtype.endswith(("f64", "float64")) for dtype in types):
         return values.astype(np.float64)

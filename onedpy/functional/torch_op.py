@@ -43,7 +43,7 @@ def traced_call(request: Request, given: dict[str, Any]) -> Sequence[Any]:
         if name in INDICES and isinstance(value, (int, torch.SymInt)):
             dtype = getattr(torch, INDICES[name])
             tensors[name] = next(iter(tensors.values())).new_full((), value, dtype=dtype)  # type: ignore[arg-type]
-        elif isinstance(value, (int, float)) and name not in (*INDICES, *outputs):
+        elif isinstance(value, (int, float)) and name not in (*INDICES, *outputs, "mask"):
             numbers[name] = float(value)
         elif name not in tensors:
             return _untraceable(request, given)

@@ -335,3 +335,7 @@ BAD_CALLS = {
 def test_a_bad_call_says_what_is_wrong(text, call):
     with pytest.raises(od.InvalidArgument, match=text):
         call()
+
+
+def test_integers_reach_a_table_of_integers_exactly():
+    assert od.scatter(np.zeros((2, 1), "i4"), [0], [[2**24 + 1]]).tolist() == [[2**24 + 1], [0]]

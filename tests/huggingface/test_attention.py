@@ -146,6 +146,16 @@ def test_a_mask_that_generate_makes_enters_the_compiled_graph(device):
     assert got.equal(eager.generate(**inputs, **options))
 
 
+@pytest.mark.slow
+@pytest.mark.engines("cuda")
+def test_generate_compiles_itself_around_a_static_cache(device):
+    torch.compiler.reset()
+    eager, model = twins("llama", device)
+    inputs, options = batch(device), {"max_new_tokens": 6, "do_sample": False}
+    got = model.generate(**inputs, **options, cache_implementation="static")
+    assert got.equal(eager.generate(**inputs, **options))
+
+
 @pytest.mark.parametrize("keyword", ["position_ids", "cu_seq_lens_q"])
 def test_packed_sequences_do_not_see_each_other(device, keyword):
     eager, model = twins("gemma2", device)
