@@ -263,7 +263,7 @@ def _from_python(name: str, request: Request, given: Mapping[str, Any]) -> Any:
     """Python's numbers are f32 if there are arrays and nothing is f64, and otherwise f64."""
     values = arrays.host_numbers(given[name])
     # f32 would round the integers that are stored in a table of s32.
-    is_stored = name == "src" and "dst" in given and _type_name(given["dst"]).endswith(("s32", "int32"))
+    is_stored = name == "src" and _type_name(given.get("dst")).endswith(("s32", "int32"))
     if name.endswith("_zero_points") or (is_stored and values.dtype.kind == "i"):
         return NUMPY.narrowed(values)
     if name in INDICES:
