@@ -32,11 +32,12 @@ def open_device(index: int) -> CpuDevice:
         kernels = compiled[kind].for_each_isa()
         return Small.of(function), *kernels, *nesting, Reference.of(function)
 
-    device.implementation_lists = {
+    lists: dict[str, Any] = {
         "matmul": matmuls,
         "routed_matmul": Routed.of(matmuls),
         "elementwise": tiers("elementwise", reference.reorder),
         **{kind: tiers(kind, function) for kind, function in functions.items()},
         "attention": attention.IMPLEMENTATIONS,
     }
+    device.implementation_lists = lists
     return device
