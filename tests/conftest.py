@@ -58,6 +58,8 @@ def pytest_configure(config):
     if "ONEDPY_CACHE_DIR" not in os.environ:
         cache = os.environ["ONEDPY_CACHE_DIR"] = tempfile.mkdtemp(prefix="onedpy-kernels-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    # JAX would take three quarters of a card's memory in each process.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if config.getoption("numprocesses", None):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 

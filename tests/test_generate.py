@@ -159,6 +159,8 @@ def test_rounding_as_it_loads(example, engine, dtype, scheme, tmp_path):
 
 def test_a_folder_as_fine_tuning_leaves_it(example, smollm, tmp_path):
     """It has shards of older weights, a tokenizer that pads, and a template with more in it."""
+    if not (smollm[0] / "tokenizer.json").exists():
+        pytest.skip(f"{smollm[0]} has no tokenizer")
     tiny("llama").save_pretrained(tmp_path, max_shard_size="100KB")
     (model := tiny("llama")).lm_head.weight.neg_()
     model.save_pretrained(tmp_path)

@@ -19,8 +19,7 @@ INTEGER_MASK = "mask is of integers: give booleans to keep keys, or floats to ad
 
 def additive(mask: Any) -> Any:
     """A mask of booleans as 0 where it is true and −∞ elsewhere. Any other stays as it is."""
-    if arrays.is_tensor(mask):
-        torch = sys.modules["torch"]
+    if (torch := arrays.loaded_torch(mask)) is not None and isinstance(mask, torch.Tensor):
         return torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask
     if isinstance(mask, (list, tuple)):
         numbers = arrays.host_numbers(mask)
@@ -36,9 +35,8 @@ def additive(mask: Any) -> Any:
 
 def narrow_lengths(lengths: Any) -> Any:
     """Lengths of 64 bits as s32. Kernels clamp them in any case, so none is lost."""
-    if arrays.is_tensor(lengths):
-        is_wide = lengths.dtype == sys.modules["torch"].int64
-        return lengths.clamp(0, MAX_LENGTH).int() if is_wide else lengths
+    if (torch := arrays.loaded_torch(lengths)) is not None and isinstance(lengths, torch.Tensor):
+        return lengths.clamp(0, MAX_LENGTH).int() if lengths.dtype == torch.int64 else lengths
     if _is_like_numpys(lengths) and lengths.dtype == np.int64:
         return lengths.clip(0, MAX_LENGTH).astype(np.int32)
     return lengths

@@ -149,6 +149,18 @@ class View(NamedTuple):
         ).view(dtype)
 
 
+def loaded_torch(hint: object) -> Any:
+    """PyTorch, or None if nothing has imported it. Code that torch.compile traces asks for it so.
+
+    That tracer fails on `sys.modules` while another thread imports, which a tensor `hint` avoids.
+    """
+    if hasattr(hint, "__torch_function__"):
+        import torch
+
+        return torch
+    return sys.modules.get("torch")
+
+
 def is_tensor(value: object) -> bool:
     """Whether a value is a PyTorch tensor. It never imports PyTorch."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
@@ -230,7 +242,7 @@ def span_of(tensor: Any) -> int:
 
 
 def require_no_derivative(tensor: Any) -> None:
-    torch = sys.modules["torch"]
+    torch = loaded_torch(tensor)
     if tensor.requires_grad and torch.is_grad_enabled():
         raise InvalidArgument(
             "onedpy computes no gradients: detach the tensor, or use torch.no_grad()"

@@ -1,5 +1,11 @@
 """The functions under PyTorch's tracers, and on tensors that are not what they seem."""
 
+import itertools
+import sys
+import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import onedpy as od
@@ -71,6 +77,27 @@ def test_what_cannot_be_an_operator_breaks_the_graph_or_is_refused(randn, engine
     for function in (round_trip, execute):
         with pytest.raises(od.InvalidArgument, match="trace"):
             make_fx(function)(x)
+
+
+def test_another_thread_may_import_during_a_compilation(randn, monkeypatch):
+    def attend(x, lengths):
+        return od.softmax(od.attention(x, x, x, x[0, 0, :, 0] > 0, key_lengths=lengths))
+
+    def import_more():
+        for number in itertools.count():
+            if done.wait(0.002):
+                return
+            monkeypatch.setitem(sys.modules, f"imported_meanwhile_{number}", types.ModuleType(""))
+
+    x, done = randn(1, 2, 4, 8), threading.Event()
+    lengths = torch.tensor([3], device=x.device)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(import_more)
+        try:
+            got = torch.compile(attend, backend="eager", fullgraph=True)(x, lengths)
+        finally:
+            done.set()
+    assert got.equal(attend(x, lengths))
 
 
 def test_a_tangent_is_never_dropped(randn):
