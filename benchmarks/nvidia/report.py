@@ -88,7 +88,8 @@ def headlines(run):
         ratios = [ratio for text, ratio in timed.items() if re.search(pattern, text)]
         if not ratios:
             raise SystemExit(f"the run is not a whole one: it has nothing for '{work}'")
-        rows.append([work, peer, f"{min(ratios):.2f} to {max(ratios):.2f}"])
+        ends = dict.fromkeys(f"{end(ratios):.2f}" for end in (min, max))
+        rows.append([work, peer, " to ".join(ends)])
     return _table(["Work", "Peer", "Time"], rows)
 
 

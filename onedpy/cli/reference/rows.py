@@ -48,7 +48,7 @@ def layer_norm(pipeline: Pipeline, eps: float, *, rms: bool) -> Interval:
         mean = given.get("mean") or _mean(x, (x.low.ndim - 1,), ulp)
         x = Interval(x.low - mean.high, x.high - mean.low).widen(ulp * mean.magnitude)
     variance = given.get("variance") or _mean(x.map(np.square, 0), (x.low.ndim - 1,), ulp)
-    deviation = variance.map_ends(lambda end: np.sqrt(np.maximum(end, 0) + F32.convert(eps)))
+    deviation = variance.map_ends(lambda end: np.sqrt(np.maximum(end, 0) + _as_held(pipeline, eps)))
     y = x.map(lambda v: v / deviation.low).hull(x.map(lambda v: v / deviation.high))
     y = y.widen(relative=FUNCTION_ULPS * ulp)
     if "gamma" in pipeline.data:
@@ -77,8 +77,14 @@ def reduction(
         case "mul":
             y = _product(x, axes, ulp)
         case _:
-            y = _norm(x, axes, ulp, alg, *F32.convert([p, eps]))
+            y = _norm(x, axes, ulp, alg, _as_held(pipeline, p), _as_held(pipeline, eps))
     return y if pipeline.formats["dst"].name == "f64" or is_exact else y.or_in_f32()
+
+
+def _as_held(pipeline: Pipeline, number: float) -> float:
+    """A parameter in the type that the primitive computes in."""
+    is_double = any(pipeline.formats[name].name == "f64" for name in ("src", "dst"))
+    return number if is_double else float(F32.convert(number))
 
 
 def _reduced(x: Interval, axes: tuple[int, ...], join: np.ufunc, identity: float) -> Interval:
