@@ -15,7 +15,7 @@ from onedpy.runtime.device import Device
 
 
 class QuantizingScatter(Implementation[Device, Scatter]):
-    """An engine lists it first, so that its other scatters never meet dynamic scales."""
+    """Takes a scatter with dynamic scales, which an engine's other scatters may then decline."""
 
     name = "quantizing"
     is_generic = True

@@ -21,10 +21,8 @@ from onedpy.functional.requests import (
     with_ones,
 )
 from onedpy.memory.dtypes import DataType
-from onedpy.primitives.checks import one_of, real
 from onedpy.primitives.operation import Descs, Operation
 from onedpy.primitives.reduction import ReductionOperation, ReductionOptions
-from onedpy.primitives.rows import NORMS, REDUCTIONS
 from onedpy.primitives.softmax import SoftmaxOperation, SoftmaxOptions
 
 _OTHER_NAMES = {"prod": "mul", "norm": "norm_lp_sum"}
@@ -126,11 +124,7 @@ class ReduceRequest(NamedTuple):
         return dst_of(given, reduced(src.shape, self._dims(src), self.keepdims), self.dtype, dtype)
 
     def operation(self, given: Tensors, descs: Descs) -> tuple[Operation, Descs]:
-        alg = one_of("alg", self.alg, (*_OTHER_NAMES, *REDUCTIONS))
-        p, eps = real("p", self.p, least=1), real("eps", self.eps, least=0)
-        options = ReductionOptions(_OTHER_NAMES.get(alg, alg), p, eps)
-        if options.alg not in NORMS and (p, eps) != (2, 0):
-            raise InvalidArgument(f"p and eps belong to the norms, and alg is {alg!r}")
+        options = ReductionOptions.of(self.alg, self.p, self.eps, aliases=_OTHER_NAMES)
         if not self.keepdims:
             dst = with_ones(descs["dst"], self._dims(given["src"]), descs["src"].rank)
             descs = {**descs, "dst": dst}

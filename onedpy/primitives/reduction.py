@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from onedpy.errors import InvalidArgument
@@ -20,6 +20,15 @@ class ReductionOptions(NamedTuple):
     alg: str
     p: float
     eps: float
+
+    @classmethod
+    def of(cls, alg: str, p: object, eps: object, aliases: Mapping[str, str]) -> ReductionOptions:
+        """From the keywords of `reduction_pd`, where `aliases` gives algorithms further names."""
+        name = one_of("alg", alg, (*aliases, *REDUCTIONS))
+        options = cls(aliases.get(name, name), real("p", p, least=1), real("eps", eps, least=0))
+        if options.alg not in NORMS and (options.p, options.eps) != (2, 0):
+            raise InvalidArgument(f"p and eps belong to the norms, and alg is {alg!r}")
+        return options
 
 
 class ReductionOperation(Operation):
@@ -88,9 +97,5 @@ def reduction_pd(
     >>> y.tolist()
     [[5.0], [10.0]]
     """
-    options = ReductionOptions(
-        one_of("alg", alg, REDUCTIONS), real("p", p, least=1), real("eps", eps, least=0)
-    )
-    if alg not in NORMS and (p, eps) != (2, 0):
-        raise InvalidArgument(f"p and eps belong to the norms, and alg is {alg!r}")
+    options = ReductionOptions.of(alg, p, eps, aliases={})
     return describe(engine, ReductionOperation(attr, options, src=src_md, dst=dst_md), impl)

@@ -9,7 +9,7 @@ from onedpy.backends.blas.gemm import Gemm
 from onedpy.backends.blas.mode import Mode
 from onedpy.backends.blas.planner import BlasMatmul
 from onedpy.backends.cpu.device import CpuDevice
-from onedpy.backends.cpu.reference import ReferenceReorder
+from onedpy.backends.cpu.reference import Reference, reorder
 from onedpy.execution.implementation import Relocated, Step, require
 from onedpy.memory.dtypes import DataType as T
 from tests.support import Binary, Eltwise, Gaps, Matmul, Param, Sum
@@ -51,7 +51,7 @@ class Library(BlasMatmul):
 
 class Device(CpuDevice):
     def implementations(self, kind):
-        return (Library,) if kind == "matmul" else (ReferenceReorder,)
+        return (Library,) if kind == "matmul" else (Reference.of(reorder),)
 
 
 ENGINE = object.__new__(od.Engine)

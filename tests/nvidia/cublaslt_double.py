@@ -21,7 +21,7 @@ from nvmath.bindings.cublas import ComputeType
 
 import onedpy as od
 from onedpy.backends.cpu.device import CpuDevice
-from onedpy.backends.cpu.reference import ReferenceMatmul, ReferenceReorder
+from onedpy.backends.cpu.reference import Reference, ReferenceMatmul, reorder
 from onedpy.backends.nvidia.cublaslt.library import find_library
 from onedpy.backends.nvidia.cublaslt.matmul import CublasLtMatmul, ImmaMatmul
 from onedpy.backends.nvidia.cublaslt.transform import TransformReorder
@@ -446,7 +446,7 @@ class Card(CpuDevice):
 
     def implementations(self, kind):
         if kind == "elementwise":
-            return ReferenceReorder, TransformReorder
+            return Reference.of(reorder), TransformReorder
         return ImmaMatmul, CublasLtMatmul, ReferenceMatmul
 
 

@@ -20,7 +20,6 @@ from onedpy.backends.cpu.kernels.attention import (
 from onedpy.backends.cpu.kernels.microkernel import PANEL, WORD, Microkernel, emit_microkernel
 from onedpy.backends.cpu.kernels.tensor import LANES, Access, Fields
 from onedpy.backends.cpu.matmul import MEMORY_BOUND_ROWS, PRODUCTS_PER_THREAD, TASKS_PER_THREAD
-from onedpy.backends.cpu.reference import Reference
 from onedpy.backends.cpu.small import MAX_PRODUCTS, Small
 from onedpy.backends.cpu.steps import Compiled, Parallel, Recipe, useful_threads
 from onedpy.execution.implementation import Step, require
@@ -163,10 +162,3 @@ class AttentionBuilder:
         self.fields.update(thread_bytes=size, parts_at=threads * size)
         self.fields.update(record_bytes=record_bytes, part_bytes=part_bytes)
         return CACHE_LINE + threads * size + parts * part_bytes  # A scratchpad may be misaligned.
-
-
-IMPLEMENTATIONS = (
-    SmallAttention,
-    *CompiledAttention.for_each_isa(),
-    Reference.of(reference_rows.attention),
-)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from onedpy.backends.cpu import attention, indexing, reference, reference_rows, rows
+from onedpy.backends.cpu import indexing, reference, reference_rows, rows
+from onedpy.backends.cpu.attention import CompiledAttention, SmallAttention
 from onedpy.backends.cpu.blas import NumpyMatmul
 from onedpy.backends.cpu.device import CpuDevice
 from onedpy.backends.cpu.matmul import CompiledMatmul
@@ -23,21 +24,25 @@ def open_device(index: int) -> CpuDevice:
     device = CpuDevice(index)
     matmuls: tuple[type[Any], ...] = SmallMatmul, *_MATMULS, ReferenceMatmul
     functions: dict[str, Any] = indexing.FUNCTIONS | reference_rows.FUNCTIONS
-    compiled: dict[str, Any] = {"elementwise": CompiledReorder, **rows.IMPLEMENTATIONS}
+    compiled: dict[str, Any] = {
+        "elementwise": CompiledReorder,
+        "attention": CompiledAttention,
+        **rows.IMPLEMENTATIONS,
+    }
 
     def tiers(kind: str, function: Any) -> tuple[type[Any], ...]:
         if kind not in compiled:
             return (Reference.of(function),)
+        small = SmallAttention if kind == "attention" else Small.of(function)
         nesting = (QuantizingScatter,) * (kind == "scatter")
         kernels = compiled[kind].for_each_isa()
-        return Small.of(function), *kernels, *nesting, Reference.of(function)
+        return small, *kernels, *nesting, Reference.of(function)
 
     lists: dict[str, Any] = {
         "matmul": matmuls,
         "routed_matmul": Routed.of(matmuls),
         "elementwise": tiers("elementwise", reference.reorder),
         **{kind: tiers(kind, function) for kind, function in functions.items()},
-        "attention": attention.IMPLEMENTATIONS,
     }
     device.implementation_lists = lists
     return device

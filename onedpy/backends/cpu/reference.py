@@ -213,7 +213,3 @@ class Reference(Implementation[Device, Problem]):
 
 class ReferenceMatmul(Reference):
     function = matmul
-
-
-class ReferenceReorder(Reference):
-    function = reorder

@@ -9,6 +9,7 @@ from onedpy.backends.gpu.portable.builder import KernelBuilder
 from onedpy.backends.gpu.portable.matmul import GenericMatmul, Tiling, sum_type, tiled
 from onedpy.backends.sycl.device import SyclDevice
 from onedpy.execution.implementation import Decline, Step, require
+from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives.problem import Matmul
 
 TEMPLATE = resources.files("onedpy.backends.sycl").joinpath("panels.cl").read_text("utf-8")
@@ -31,7 +32,7 @@ class PanelMatmul(GenericMatmul):
         require(device.native.is_cpu, "the device is not a CPU")
         require(device.lanes in ROWS_BY_LANES, "the CPU has neither AVX2 nor AVX-512")
 
-    def kernels(self, problem: Matmul) -> Sequence[Step]:
+    def kernels(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
         builder = KernelBuilder(self.device, problem)
         builder.index32_limit = 0
         return [tiled(builder, problem, self._tiling(problem))]

@@ -154,10 +154,10 @@ class AttentionSource:
         """A kernel whose $store_result goes to `splits`, or else through the epilogue to dst."""
         builder, problem = self.builder, self.problem
         result: dict[str, object] = dict.fromkeys(("store_sum", "store_largest", "store_total"), "")
-        for field, place in splits.places(builder).items() if splits else ():
-            assert splits
-            code = encode(Expr(field, builder.real), splits.results.dtype)
-            result[f"store_{field}"] = builder.store_code(splits.results, place, code)
+        if splits:
+            for field, place in splits.places(builder).items():
+                code = encode(Expr(field, builder.real), splits.results.dtype)
+                result[f"store_{field}"] = builder.store_code(splits.results, place, code)
         result |= {
             "sink_weight": self.sink_weight(),
             "epilogue": builder.stages(problem.epilogue, builder.loader(AT_QUERY)),

@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from onedpy.backends.gpu.device import KernelDevice
 from onedpy.backends.gpu.portable.builder import (
     THREADS,
     KernelBuilder,
@@ -14,9 +13,10 @@ from onedpy.backends.gpu.portable.builder import (
     kernel_source,
     variables,
 )
+from onedpy.backends.gpu.portable.generic import Generated
 from onedpy.backends.gpu.portable.kernel import Kernel
 from onedpy.backends.gpu.printer import Expr
-from onedpy.execution.implementation import Implementation, Rank, Step, dispatch
+from onedpy.execution.implementation import Rank, Step
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.layout import ceil_div
 from onedpy.memory.scratchpad import Scratchpad
@@ -38,26 +38,16 @@ class Tiling(NamedTuple):
     constants: Mapping[str, object]
 
 
-class GenericMatmul(Implementation[KernelDevice, Matmul]):
-    name = "generic"
-    is_generic = True
-
+class GenericMatmul(Generated[Matmul]):
     def rank(self, problem: Matmul) -> Rank:
         return Rank.LAST
 
-    def schedule(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
-        dst = problem.dst.desc
-        if dst.strides and not dst.is_padded and dst.dtype.bits >= 8 and not problem.dynamic:
-            return self.kernels(problem)
-        # A reorder handles a padded dst, a 4-bit dst and dynamic scales.
-        first, rest = problem.through_rows(scratch)
-        return [*self.kernels(first), *dispatch(self.device, rest, scratch.nested("dst"))]
+    def writes_dst(self, problem: Matmul) -> bool:
+        return bool(problem.dst.desc.strides) and super().writes_dst(problem)
 
-    def kernels(self, problem: Matmul) -> Sequence[Step]:
-        """The steps for a strided, unpadded dst of whole bytes, with no dynamic scales."""
+    def kernels(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
         tiling = Tiling("matmul", kernel_source("matmul.c"), TILE, TILE, THREADS, {})
-        builder = KernelBuilder(self.device, problem)
-        return [] if problem.dst.desc.is_empty else [tiled(builder, problem, tiling)]
+        return [tiled(KernelBuilder(self.device, problem), problem, tiling)]
 
 
 def sum_type(problem: Matmul) -> str:

@@ -1,4 +1,4 @@
-// What every attention kernel shares: which keys a query sees, and the online softmax's rules.
+// What every attention kernel shares: which keys a query sees.
 
 // The keys of one batch. A query's own key is its number plus `shift`.
 typedef struct { int length, shift, window; } Keys;
