@@ -2,17 +2,23 @@
 
     python -m benchmarks.cpu_forms
 
-Each form differs from the first of its family in one respect. Its floor is the longer of two times:
-to read its bytes as fast as a sum does, and to multiply at the rate of a large packed matmul. Weights
-come from memory. The worst forms are printed last.
+Each form differs from the first of its family in one respect, and the two take turns call by call,
+so that their ratio holds on a busy machine. A form's floor is the longer of two times: to read its
+bytes as fast as a sum does, and to multiply at the rate of a large packed matmul. Weights come from
+memory. The worst forms are printed last.
 """
 
 import argparse
+import re
+from functools import lru_cache
+from operator import attrgetter
+from typing import NamedTuple
 
 import onedpy as od
-from benchmarks.forms import COLD_BYTES, Form, cold_runner, in_turns, random
+from benchmarks.forms import COLD_BYTES, Form, call_by_call, cold_runner, in_turns, random
 
-WORST = 12
+WORST = 10
+ROUNDS = 8
 INT8 = Form("s8", "s8", scales="f32", src_scales="f32")
 W4A16 = Form("f32", "u4", scales="bf16", zero_points="u4", group=128)
 W4A8 = Form("s8", "s4", scales="bf16", group=128, src_scales="f32", src_group=128)
@@ -98,44 +104,61 @@ def bytes_per_us(impl, rounds):
 
 def products_per_us(types, impl, rounds):
     form = Form(*types, m=576, k=1536, n=1536)
-    return form.m * form.k * form.n / in_turns([cold_runner(form.pd(engine, impl), engine)], rounds)[0]
+    (us,) = in_turns([cold_runner(form.pd(engine, impl), engine)], rounds)
+    return form.m * form.k * form.n / us
+
+
+class Timing(NamedTuple):
+    name: str
+    m: int
+    us: float
+    over_floor: float
+    over_first: float
+
+    def __str__(self):
+        return f"{self.us:.0f}, {self.over_floor:.2f}, {self.over_first:.2f}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--isa", help="an instruction set to hold the kernels to")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 8, 64])
-    parser.add_argument("--rounds", type=int, default=2, help="the best round counts")
-    parser.add_argument("--match", default="", help="only the forms whose name contains this")
+    parser.add_argument("--match", default="", help="only the forms whose name matches this regex")
     options = parser.parse_args()
-    impl, rounds = options.isa, options.rounds
-    bandwidth = bytes_per_us(impl, 2 * rounds)
-    rates = [products_per_us(types, impl, 2 * rounds) for types in (("f32",) * 2, ("u8", "s8"))]
+    impl = options.isa
+    bandwidth = bytes_per_us(impl, ROUNDS)
+    rates = [products_per_us(types, impl, ROUNDS) for types in (("f32",) * 2, ("u8", "s8"))]
     print(f"{od.get_num_threads()} threads: {bandwidth / 1e3:.0f} GB/s, and ", end="")
     print(f"{rates[0] / 1e3:.0f} and {rates[1] / 1e3:.0f} G products/s in f32 and int8\n")
 
-    def measure(form):
-        """The time in µs, and over the floor."""
+    @lru_cache(len(options.rows))
+    def runner_of(first):
+        return cold_runner(first.pd(engine, impl), engine)
+
+    def measure(name, form, first):
         pd = form.pd(engine, impl)
         is_integer = all(pd.desc(name).dtype.is_integer for name in ("src", "weights"))
         reading = sum(pd.desc(name).size for name in pd.args) / bandwidth
         floor = max(reading, form.m * form.k * form.n / rates[is_integer])
-        (us,) = in_turns([cold_runner(pd, engine)], rounds)
-        return us, us / floor
+        us, first_us = call_by_call([cold_runner(pd, engine), runner_of(first)])
+        return Timing(name, form.m, us, us / floor, us / first_us)
 
-    print("| Form, as µs and over its floor | " + " | ".join(f"M = {m}" for m in options.rows), "|")
+    heads = (f"M = {m} |" for m in options.rows)
+    print("| Form, as µs, over its floor and over its family's first |", *heads)
     print("|---" * (1 + len(options.rows)) + "|")
-    results = []
+    timings = []
     for family, (first, changes) in FAMILIES.items():
         for change in ({}, *changes):
             name = ", ".join((family, *(f"{key}={value}" for key, value in change.items())))
-            if options.match in name:
-                cells = [measure(first.but(m=m, **change)) for m in options.rows]
-                print(f"| {name} |", *(f"{us:.0f}, {x:.2f} |" for us, x in cells), flush=True)
-                results += [(x, name, m) for (_, x), m in zip(cells, options.rows, strict=True)]
-    print(f"\nThe worst of {len(results)}, over their floors:\n")
-    for ratio, name, m in sorted(results, reverse=True)[:WORST]:
-        print(f"- {ratio:.2f}: {name}, M = {m}")
+            if re.search(options.match, name):
+                firsts = (first.but(m=m) for m in options.rows)
+                row = [measure(name, form.but(**change), form) for form in firsts]
+                print(f"| {name} |", *(f"{timing} |" for timing in row), flush=True)
+                timings += row
+    for field, title in (("over_floor", "floors"), ("over_first", "families' first forms")):
+        print(f"\nThe worst of {len(timings)}, over their {title}:\n")
+        for timing in sorted(timings, key=attrgetter(field), reverse=True)[:WORST]:
+            print(f"- {getattr(timing, field):.2f}: {timing.name}, M = {timing.m}")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import itertools
 import statistics
 import time
+import timeit
 from typing import NamedTuple
 
 import numpy as np
@@ -107,3 +108,11 @@ def one_round(run, clock=time.perf_counter):
 def in_turns(runs, rounds):
     """The best round of each function, in µs."""
     return np.min([[one_round(run) for run in runs] for _ in range(rounds)], axis=0) * 1e6
+
+
+def call_by_call(runs):
+    """The median µs of each function, where all are ours and so need no pause between them."""
+    times, deadline = [], time.perf_counter() + ROUND_SECONDS * len(runs)
+    while len(times) < 9 or time.perf_counter() < deadline:
+        times.append([timeit.timeit(run, number=1) for run in runs])
+    return np.median(times, axis=0) * 1e6

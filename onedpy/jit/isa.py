@@ -6,6 +6,8 @@ import platform
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
+
 from onedpy.concurrency import SETUP
 
 
@@ -23,18 +25,21 @@ class Isa:
 _X86_64_V3 = ("avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _X86_64_V4 = (*_X86_64_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
 
 AVX512 = Isa("avx512_vnni", 16, 32, 4, "x86-64-v4", (*_X86_64_V4, "avx512vnni"), (8, 16, 32, 64))
 AVX2 = Isa("avx2", 8, 16, 2, "x86-64-v3", _X86_64_V3, (32, 64))
 PORTABLE = Isa("portable", 4, 16 if _IS_X86 else 32, 2)
-KNOWN = (AVX512, AVX2, PORTABLE) if _IS_X86 else (PORTABLE,)
+NEON_DOT = Isa("neon_dot", 4, 32, 4, features=("neon", "dotprod"))
+KNOWN = (AVX512, AVX2, PORTABLE) if _IS_X86 else (NEON_DOT, PORTABLE) if _IS_ARM else (PORTABLE,)
 
 
 @cache
 def available() -> tuple[Isa, ...]:
     """The instruction sets that this processor has, fastest first."""
-    if not _IS_X86:
-        return KNOWN
+    if _IS_ARM:  # LLVM does not report the dot-product instructions on every system.
+        simd = np.show_config(mode="dicts")["SIMD Extensions"]
+        return KNOWN if "ASIMDDP" in (*simd["baseline"], *simd.get("found", ())) else (PORTABLE,)
     return tuple(isa for isa in KNOWN if all(map(host_has, isa.features)))
 
 

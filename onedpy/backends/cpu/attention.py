@@ -17,7 +17,8 @@ from onedpy.backends.cpu.kernels.attention import (
     emit_finish,
     emit_task,
 )
-from onedpy.backends.cpu.kernels.microkernel import PANEL, WORD, Microkernel, emit_microkernel
+from onedpy.backends.cpu.kernels.microkernel import Microkernel, emit_microkernel
+from onedpy.backends.cpu.kernels.panels import PANEL, WORD
 from onedpy.backends.cpu.kernels.tensor import LANES, Access, Fields
 from onedpy.backends.cpu.matmul import MEMORY_BOUND_ROWS, PRODUCTS_PER_THREAD, TASKS_PER_THREAD
 from onedpy.backends.cpu.small import MAX_PRODUCTS, Small

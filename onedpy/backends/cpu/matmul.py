@@ -7,24 +7,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from onedpy.backends.cpu import reorder
-from onedpy.backends.cpu.kernels import rows, weights
+from onedpy.backends.cpu.kernels import pieces, rows, weights
+from onedpy.backends.cpu.kernels.gather import Contiguous, Gathering, emit_gather
 from onedpy.backends.cpu.kernels.matmul import BUFFERS, Task, emit_task
-from onedpy.backends.cpu.kernels.microkernel import (
-    PANEL,
-    PANEL_BYTES,
-    TILE_ROWS,
-    WORD,
-    Microkernel,
-    emit_microkernel,
-)
-from onedpy.backends.cpu.kernels.tensor import LANES, Access, Fields, Tensor, as_words
+from onedpy.backends.cpu.kernels.microkernel import TILE_ROWS, Microkernel, emit_microkernel
+from onedpy.backends.cpu.kernels.panels import PANEL, PANEL_BYTES, WORD, packed_layout
+from onedpy.backends.cpu.kernels.tensor import LANES, Fields
 from onedpy.backends.cpu.steps import Compiled, Parallel, Recipe, useful_threads
 from onedpy.execution.implementation import Step, require
 from onedpy.jit.code import CACHE_LINE, F32, F64, I64
 from onedpy.jit.isa import Isa
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
-from onedpy.memory.layout import LETTERS, ceil_div, round_up
+from onedpy.memory.layout import ceil_div, round_up
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives import epilogue
 from onedpy.primitives.operand import Operand, Quantized
@@ -34,18 +29,12 @@ from onedpy.runtime import threads
 BLOCK_ROWS = 144  # So many rows amortise the decoding of a block of weights.
 GATHERED_BLOCK_ROWS = 528  # So many amortise gathering the block as well.
 PACKED_SRC_BYTES = 4 << 20  # The limit for each thread, unless a single tile of rows needs more.
+SLAB_BYTES = 256 << 10  # So many bytes of gathered weights stay in the L2 cache.
+STRIPE_ROWS = 2 * GATHERED_BLOCK_ROWS  # The rows of sums that a stripe's panels may have together.
 TASKS_PER_THREAD = 4
 PRODUCTS_PER_THREAD = 1 << 20  # Fewer products take less time than a hand-over to a thread.
 MEMORY_BOUND_ROWS = 16  # Fewer rows take about as long, since the weights must still be read.
 LONGEST_SEGMENT = 1 << 15  # A sum of so many products of 255 × 255 still fits 32 bits.
-
-
-def packed_layout(weights: Operand) -> MemoryDesc:
-    """Packed weights are panels of 32-bit words, with K padded to a multiple of LANES."""
-    *batch, k, n = list(LETTERS[: weights.desc.rank])
-    per_word = 32 // weights.dtype.bits
-    blocks = f"{LANES // per_word}{k}{PANEL}{n}{per_word}{k}"
-    return MemoryDesc(weights.dims, weights.dtype, "".join(batch) + (n + k).upper() + blocks)
 
 
 class CompiledMatmul(Compiled[Matmul]):
@@ -86,17 +75,24 @@ class MatmulBuilder:
         self.buffers = dict.fromkeys(BUFFERS, 0)
         self.groups = _groups_along_k(problem.src, -1) + _groups_along_k(problem.weights, -2)
 
+        group = math.gcd(*self.groups)
         is_integer = all(tensor.dtype.is_integer for tensor in problem.inputs)
-        if is_integer and math.gcd(*self.groups) % LANES:
+        self.scaling = None
+        if is_integer and not problem.is_integer and not problem.src.zero_points and group >= LANES:
+            parameters = problem.weights.zero_points, problem.weights.scales, problem.src.scales
+            self.scaling = pieces.Scaling(*map(bool, parameters))
+        elif is_integer and group % LANES:
             require(not problem.is_integer, f"zero points change within {LANES} elements of K")
             is_integer = False
-        signed_src = is_integer and isa.dot_length == 4 and problem.src.dtype is not DataType.u8
-        self.microkernel = Microkernel(isa, is_integer, signed_src)
+        self.microkernel = Microkernel(isa, is_integer=False)
+        if is_integer:
+            self.microkernel = Microkernel.for_integers(isa, *(t.dtype for t in problem.inputs))
         self.block_length = self.microkernel.block_steps * self.microkernel.k_per_step
 
     def step(self, scratch: Scratchpad) -> Step:
         problem = self.problem
         decoder = self._add_decoder()
+        records = self._add_row_records(decoder) if self.scaling else None
         folding = self._add_fold(decoder)
         has_row_of_ones = bool(folding and folding.src_zero_points)
         dequantization = () if self.microkernel.is_integer else epilogue.dequantization(problem.src)
@@ -107,21 +103,21 @@ class MatmulBuilder:
             decoder.steps if self.microkernel.is_integer else 1,
             bool(folding and folding.has_row_sums),
             has_row_of_ones,
+            records,
         )
         self.callees["pack"] = rows.emit_pack, packing
         self._add_epilogue(folding)
         is_packed = problem.weights.desc == packed_layout(problem.weights.data)
-        if not is_packed:
-            self._add_gather()
+        widest = 1 if is_packed else self._add_gather()
         task = Task(
             decoder,
             self.fields.tensor(problem.weights.data) if is_packed else None,
-            None if is_packed else self._add_unpacked_gemv(decoder),
             self.fields.optional(problem.offsets),
             has_row_of_ones,
             folding is not None,
+            self.scaling is not None,
         )
-        tasks, thread_count = self._partition(packing, folding is not None)
+        tasks, thread_count = self._partition(packing, folding is not None, widest)
         memory = scratch.book("threads", thread_count * self._lay_out_buffers())
         return Parallel((emit_task, task), tasks, thread_count, self.fields, self.callees, memory)
 
@@ -129,46 +125,50 @@ class MatmulBuilder:
         stored = self.problem.weights
         decoder = weights.Decoder(self.microkernel, stored.dtype)
         if not self.microkernel.is_integer and not stored.is_bare:
+            group = math.gcd(*_groups_along_k(stored, -2)) or pieces.LONGEST
+            self._add_stage(pieces.Pieces(group, is_integer=False))
             decoder = replace(
-                decoder, has_zero_points=bool(stored.zero_points), has_scales=bool(stored.scales)
+                decoder,
+                has_zero_points=bool(stored.zero_points),
+                has_scales=bool(stored.scales),
+                is_ragged=group % decoder.steps != 0,
             )
-            span = self.fields["span"] = math.gcd(self.block_length, *_groups_along_k(stored, -2))
-            require(span % decoder.steps == 0, "the weights' parameters change within 32 bits")
-            zero_points, scales = map(self.fields.optional, (stored.zero_points, stored.scales))
-            self.callees["load_parameters"] = (
-                weights.emit_load_parameters,
-                self.isa,
-                zero_points,
-                scales,
-            )
-            self.buffers["parameters"] = self.block_length // span * weights.PARAMETER_BYTES
-        self.callees["microkernel"] = emit_microkernel, self.microkernel
-        self.callees["gemv"] = weights.emit_gemv, decoder
+        self.callees["microkernel"] = emit_microkernel, self.microkernel, self.scaling
+        self.callees["gemv"] = weights.emit_gemv, decoder, self.scaling
         if not decoder.is_identity:
             self.callees["expand"] = weights.emit_expand, decoder
             self.buffers["expanded"] = self.microkernel.block_steps * PANEL_BYTES
         return decoder
 
-    def _add_gather(self) -> None:
-        data, words = self.problem.weights.data, None
-        if whole := as_words(data, -2):
-            views = (self.fields.tensor(whole, along, "words") for along in (-1, -2))
-            words = next((view for view in views if view.access is Access.CONTIGUOUS), None)
-        self.callees["gather"] = weights.emit_gather, self.isa, self.fields.tensor(data), words
-        self.buffers["gathered"] = data.dtype.nbytes(self.block_length * PANEL)
+    def _add_row_records(self, decoder: weights.Decoder) -> rows.RowRecords:
+        cuts = pieces.Pieces(math.gcd(*self.groups), is_integer=True)
+        self._add_stage(cuts)
+        return rows.RowRecords(cuts, self.fields.optional(self.problem.src.scales), decoder.shift)
 
-    def _add_unpacked_gemv(self, decoder: weights.Decoder) -> Tensor | None:
-        """One or two rows multiply a block in less time than it would take to gather the block."""
+    def _add_stage(self, cuts: pieces.Pieces) -> None:
+        stored, k_per_step = self.problem.weights, self.microkernel.k_per_step
+        parameters = map(self.fields.optional, (stored.zero_points, stored.scales))
+        self.callees["stage"] = pieces.emit_stage, self.isa, cuts, k_per_step, *parameters
+        self.buffers["pieces"] = CACHE_LINE + cuts.most(self.block_length) * pieces.PIECE_BYTES
+
+    def _add_gather(self) -> int:
+        """Shape the slab, and return the most panels that it may have."""
         data = self.problem.weights.data
-        if data.dtype is not DataType.f32 or not data.has_plain_rows:
-            return None
-        unpacked = self.fields.tensor(data)
-        self.callees["unpacked_gemv"] = weights.emit_gemv, decoder, unpacked
-        return unpacked
+        gathering = Gathering.of(self.isa, self.fields, data)
+        self.callees["gather"] = emit_gather, gathering
+        block_bytes = data.dtype.nbytes(self.block_length * PANEL)
+        blocks, panels = 1, min(SLAB_BYTES // block_bytes, ceil_div(self.problem.n, PANEL))
+        if gathering.contiguous is Contiguous.COLUMNS:
+            blocks = min(SLAB_BYTES // block_bytes, ceil_div(self.problem.k, self.block_length))
+            panels = 1
+        self.fields["slab_length"] = blocks * self.block_length
+        self.fields["gathered_pitch"] = blocks * block_bytes
+        self.buffers["gathered"] = panels * blocks * block_bytes
+        return panels
 
     def _add_fold(self, decoder: weights.Decoder) -> rows.Folding | None:
         problem = self.problem
-        if not self.microkernel.is_integer:
+        if not self.microkernel.is_integer or self.scaling:
             self.fields["segment"] = round_up(problem.k, self.block_length)
             return None
         self.fields["segment"] = (
@@ -195,7 +195,8 @@ class MatmulBuilder:
         return folding
 
     def _add_epilogue(self, folding: rows.Folding | None) -> None:
-        source = element = folding.total if folding else self.microkernel.element
+        source = F32 if self.scaling else folding.total if folding else self.microkernel.element
+        element = source
         if self.problem.arithmetic is not Arithmetic.INTEGER:
             element = F32
         elif self.problem.dst.zero_points and source != F64:
@@ -210,8 +211,11 @@ class MatmulBuilder:
         )
         self.callees["epilogue"] = rows.emit_epilogue, kernel
 
-    def _partition(self, packing: rows.SrcPacking, folds: bool) -> tuple[int, int]:
-        """Choose the blocks of rows, and size their buffers. Returns the tasks and threads."""
+    def _partition(self, packing: rows.SrcPacking, folds: bool, widest: int) -> tuple[int, int]:
+        """Choose the blocks of rows and the stripes, and size their buffers.
+
+        Returns the tasks and threads.
+        """
         problem, extra = self.problem, int(packing.has_row_of_ones)
         all_rows = run_rows = problem.m
         if not problem.offsets:
@@ -223,7 +227,8 @@ class MatmulBuilder:
         products = max(all_rows, MEMORY_BOUND_ROWS) * round_up(problem.n, PANEL) * problem.k
         thread_count = useful_threads(products, PRODUCTS_PER_THREAD)
 
-        row_bytes = round_up(problem.k, self.block_length) * WORD // self.microkernel.k_per_step
+        plane = round_up(problem.k, self.block_length) * WORD // self.microkernel.k_per_step
+        row_bytes = plane * (packing.records.pieces.planes if packing.records else 1)
         fitting = max(PACKED_SRC_BYTES // row_bytes // TILE_ROWS, 1) * TILE_ROWS
         most = min(fitting, GATHERED_BLOCK_ROWS if "gather" in self.callees else BLOCK_ROWS)
         runs, panels = all_rows // run_rows, ceil_div(problem.n, PANEL)
@@ -233,8 +238,15 @@ class MatmulBuilder:
         run_blocks = blocks = ceil_div(run_rows, block_rows)
         if problem.offsets:  # Each expert that has rows may add a partial block.
             blocks += min(problem.batch[0], run_rows)
+        # Each thread gets as many stripes as the others, and they are as wide as they can be.
+        active = wanted // TASKS_PER_THREAD
+        width = min(widest, STRIPE_ROWS // (block_rows + extra))
+        width = ceil_div(panels, round_up(ceil_div(panels, width), ceil_div(active, runs * blocks)))
+        stripes = ceil_div(panels, width)
         self.fields.update(
-            panels=panels,
+            stripes=stripes,
+            stripe_columns=width * PANEL,
+            plane_bytes=(block_rows + extra) * plane,
             block_rows=block_rows,
             run_rows=run_rows,
             run_blocks=run_blocks,
@@ -243,15 +255,18 @@ class MatmulBuilder:
 
         # Scratch must not shrink as M grows, and `block_rows` may, so book for this bound on it.
         booked = min(all_rows + extra, most)
-        segments = ceil_div(problem.k, self.fields["segment"]) if packing.has_row_sums else 0
+        sum_rows = min(booked * widest, STRIPE_ROWS)
+        row_sums = ceil_div(problem.k, self.fields["segment"]) * WORD * packing.has_row_sums
+        if packing.records:
+            row_sums = packing.records.pieces.most(problem.k) * pieces.ROW_BYTES
         self.buffers.update(
             row_range=16,
             src=booked * row_bytes,
-            row_sums=booked * segments * WORD,
-            sums=booked * PANEL_BYTES,
-            totals=booked * rows.TOTALS_PITCH * folds,
+            row_sums=booked * row_sums,
+            sums=sum_rows * PANEL_BYTES,
+            totals=sum_rows * rows.TOTALS_PITCH * folds,
         )
-        return runs * blocks * panels, thread_count
+        return runs * blocks * stripes, thread_count
 
     def _lay_out_buffers(self) -> int:
         """Place the buffers, and return one thread's bytes.

@@ -38,7 +38,9 @@ class Compiled(Implementation[Device, P]):
     def __init__(self, device: Device, problem: P) -> None:
         super().__init__(device, problem)
         require(self.isa in isa.available(), "this processor does not have its instructions")
-        require(all(o.dtype is not DataType.f64 for o in problem.operands), "f64 is left to NumPy")
+        # Scales and other operands in f64 are rounded to f32 as they are read.
+        tensors = (*(tensor.data for tensor in problem.inputs), *problem.outputs)
+        require(all(o.dtype is not DataType.f64 for o in tensors), "f64 is left to NumPy")
 
     @classmethod
     def for_each_isa(cls) -> tuple[type[Any], ...]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from onedpy.backends.cpu.kernels import formats
-from onedpy.backends.cpu.kernels.microkernel import WORD
+from onedpy.backends.cpu.kernels.panels import WORD
 from onedpy.backends.cpu.kernels.tensor import LANES, Tensor, apply, tail_mask, unravel
 from onedpy.backends.cpu.kernels.vector_math import VectorMath
 from onedpy.jit.code import (

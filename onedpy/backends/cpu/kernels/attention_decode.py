@@ -22,7 +22,7 @@ from onedpy.backends.cpu.kernels.attention import (
     Source,
     rounded_up,
 )
-from onedpy.backends.cpu.kernels.microkernel import WORD
+from onedpy.backends.cpu.kernels.panels import WORD
 from onedpy.backends.cpu.kernels.tensor import LANES
 from onedpy.backends.cpu.kernels.vector_math import VectorMath
 from onedpy.jit.code import F32, I32, Code, Index, Value

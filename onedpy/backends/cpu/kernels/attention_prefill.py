@@ -25,7 +25,8 @@ from onedpy.backends.cpu.kernels.attention import (
     Source,
     rounded_up,
 )
-from onedpy.backends.cpu.kernels.microkernel import PANEL, PANEL_BYTES, UNROLL, WORD, Microkernel
+from onedpy.backends.cpu.kernels.microkernel import UNROLL, Microkernel
+from onedpy.backends.cpu.kernels.panels import PANEL, PANEL_BYTES, WORD
 from onedpy.backends.cpu.kernels.tensor import LANES, moved, transpose
 from onedpy.backends.cpu.kernels.vector_math import VectorMath
 from onedpy.jit.code import F32, I32, I64, POINTER, Code, Index, Value, vector

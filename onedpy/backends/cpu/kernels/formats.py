@@ -51,6 +51,8 @@ def decode(raw: Value, dtype: DataType, element: Type = F32) -> Value:
     """The numbers in the low bits of each lane, whatever the bits above them hold."""
     if dtype is DataType.s64:
         return raw.to(element)
+    if dtype is DataType.f64:
+        return raw.view(F64).to(element)
     if (dtype, raw.element, raw.code.isa, raw.lanes) == (DataType.bf16, I16, AVX512, AVX512.lanes):
         return _widen_bf16(raw)
     code, raw = raw.code, raw.to(I32, signed=False)

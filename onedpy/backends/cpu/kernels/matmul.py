@@ -1,42 +1,41 @@
-"""A matmul's task: one block of rows times one panel of weights, from src to dst.
+"""A matmul's task: one block of rows times a stripe of panels, from src to dst.
 
-A thread packs its rows once, over all of K, and keeps them while it moves from panel to panel.
+A thread packs its rows once, over all of K, and keeps them while it moves from stripe to stripe.
+A stripe is one panel, unless the weights are gathered from contiguous rows.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 
-from onedpy.backends.cpu.kernels.microkernel import PANEL, WORD
-from onedpy.backends.cpu.kernels.rows import row_index
-from onedpy.backends.cpu.kernels.tensor import LANES, Tensor
-from onedpy.backends.cpu.kernels.weights import GEMV_ROWS, UNPACKED_GEMV_ROWS, Decoder
+from onedpy.backends.cpu.kernels.panels import PANEL, PANEL_BYTES, WORD
+from onedpy.backends.cpu.kernels.rows import TOTALS_PITCH
+from onedpy.backends.cpu.kernels.tensor import LANES, Tensor, row_index
+from onedpy.backends.cpu.kernels.weights import GEMV_ROWS, Decoder
 from onedpy.jit.code import CACHE_LINE, I32, I64, POINTER, TASK_PARAMETERS, Code, Value
 
 # The buffers in a thread's scratch. "row_range" holds the first row and the row count of the block
 # that is packed in "src".
-BUFFERS = ("row_range", "src", "row_sums", "gathered", "parameters", "expanded", "sums", "totals")
+BUFFERS = ("row_range", "src", "row_sums", "gathered", "pieces", "expanded", "sums", "totals")
 
 
 @dataclass(frozen=True)
 class Task:
     decoder: Decoder
-    # The weights if they are prepacked, or None if each block must be gathered.
+    # The weights if they are prepacked, or None if they must be gathered.
     packed: Tensor | None
-    # The weights if they are rows of 32-bit values, which a GEMV can read without a gather.
-    unpacked: Tensor | None
     offsets: Tensor | None
     has_row_of_ones: bool
     folds: bool
+    scales_sums: bool  # Whether the kernels scale the integer sums of each piece.
 
 
 def emit_task(task: Task) -> Code:
     """Emit the routine that the pool runs for each task.
 
-    It walks K in blocks that fit the L1 cache. A *segment* is a range of K over which integer sums
-    share their scales and zero points. The sums restart with each segment, and are folded into the
-    totals at its end.
+    It walks K in blocks that fit the L1 cache. If it folds, a *segment* is a range of K over which
+    integer sums share their scales and zero points. The sums restart with each segment, and are
+    folded into the totals at its end.
     """
     decoder = task.decoder
     code = Code(decoder.microkernel.isa, TASK_PARAMETERS)
@@ -44,20 +43,20 @@ def emit_task(task: Task) -> Code:
     field, call = code.field, code.call_routine
     scratch = field("scratch", POINTER).at(thread * field("thread_bytes"))
     scratch = scratch.at(-scratch.number % CACHE_LINE)
-    row_range, src, row_sums, gathered, parameters, expanded, sums, totals = (
+    row_range, src, row_sums, gathered, pieces, expanded, all_sums, all_totals = (
         scratch.at(field(f"{name}_at")) for name in BUFFERS
     )
 
-    block, panel = number // field("panels"), number % field("panels")
-    with code.when((previous < 0) | (previous // field("panels") != block)):
+    block, stripe = number // field("stripes"), number % field("stripes")
+    with code.when((previous < 0) | (previous // field("stripes") != block)):
         found = _expert_rows(code, task.offsets, block) if task.offsets else _rows(code, block)
         row_range.store(found[0])
         row_range.at(8).store(found[1])
         with code.when(found[1] > 0):
             call("pack", *found, src, row_sums)
     row, rows = row_range.load(I64), row_range.at(8).load(I64)
-    column = panel * PANEL
-    columns = code.min(field("N") - column, PANEL)
+    first_column = stripe * field("stripe_columns")
+    stripe_columns = code.min(field("N") - first_column, field("stripe_columns"))
     height = rows + int(task.has_row_of_ones)
 
     k_per_step = decoder.microkernel.k_per_step
@@ -66,67 +65,66 @@ def emit_task(task: Task) -> Code:
     src_bytes = WORD // k_per_step  # The same for a packed row of src.
     padded, segment = (field("K") + (LANES - 1)) & -LANES, field("segment")
 
-    def src_at(block_start: Value) -> Value:
-        return src.at(block_start * field("row_capacity") * src_bytes)
+    def multiply_panel(panel: Value, weights: Value, first: Value, stop: Value) -> None:
+        """Multiply a range of K, for which a panel's packed weights start at `weights`."""
+        column = first_column + panel * PANEL
+        columns = code.min(field("N") - column, PANEL)
+        sums = all_sums.at(panel * field("row_capacity") * PANEL_BYTES)
+        totals = all_totals.at(panel * field("row_capacity") * TOTALS_PITCH)
 
-    def multiply(k: Value, length: Value, a: Value, packed: Value) -> None:
-        steps, is_first = length // k_per_step, (k % segment == 0).to(I64, signed=False)
-        shared = sums, height, columns, steps, is_first
+        def multiply(k: Value, length: Value, a: Value, packed: Value) -> None:
+            sizes = height, columns, length // k_per_step
+            is_first = (k % segment == 0).to(I64, signed=False)
 
-        def in_tiles() -> None:
-            if not decoder.is_identity:
-                call("expand", packed, parameters, expanded, columns, steps)
-            weights = packed if decoder.is_identity else expanded
-            ahead = packed.at(block_length * k_bytes) if task.packed else packed
-            call("microkernel", a, weights, *shared, ahead, length * k_bytes)
+            def in_tiles() -> None:
+                if not decoder.is_identity:
+                    call("expand", packed, pieces, expanded, *sizes[1:])
+                b = packed if decoder.is_identity else expanded
+                ahead = packed.at(block_length * k_bytes), length * k_bytes
+                mode = pieces if task.scales_sums else is_first
+                call("microkernel", a, b, sums, *sizes, mode, *ahead)
 
-        code.branch(
-            height > GEMV_ROWS,
-            in_tiles,
-            lambda: call("gemv", a, packed, parameters, *shared),
-        )
+            code.branch(
+                height > GEMV_ROWS,
+                in_tiles,
+                lambda: call("gemv", a, packed, pieces, sums, *sizes, is_first),
+            )
 
-    def weights_at(weights: Tensor, k: Value) -> Value:
-        index = [*row_index(code, row, len(weights.dims))[:-1], k, column]
-        return weights.address(code, weights.offset(code, index))
+        def fold(k: Value, length: Value) -> None:
+            ordinal, end = k // segment, code.min(k + length, field("K"))
+            begin = ordinal * segment
+            with code.when((end == begin + segment) | (end == field("K"))):
+                segment_row_sums = row_sums.at(ordinal * field("row_capacity") * WORD)
+                place = row, rows, column, columns, begin, end - begin
+                call("fold", *place, sums, segment_row_sums, totals)
 
-    def multiply_block(start: Value, length: Value) -> None:
-        if not task.packed:
-            call("gather", row, start, length, column, columns, gathered)
-        packed = first.at(start * k_bytes) if task.packed else gathered
-        for skip in code.loop(0, length, segment):
-            k, piece = start + skip, code.min(length - skip, segment)
-            multiply(k, piece, src_at(start).at(skip * src_bytes), packed.at(skip * k_bytes))
-            if task.folds:
-                ordinal, end = k // segment, code.min(k + piece, field("K"))
-                begin = ordinal * segment
-                with code.when((end == begin + segment) | (end == field("K"))):
-                    segment_row_sums = row_sums.at(ordinal * field("row_capacity") * WORD)
-                    place = row, rows, column, columns, begin, end - begin
-                    call("fold", *place, sums, segment_row_sums, totals)
-
-    def multiply_in_place(weights: Tensor, start: Value, length: Value) -> None:
-        operands = src_at(start), weights_at(weights, start), parameters, sums
-        is_first = (start == 0).to(I64, signed=False)
-        call("unpacked_gemv", *operands, height, columns, length, is_first)
+        if task.scales_sums:
+            for offset in code.loop(0, code.where(first == 0, rows * PANEL_BYTES, 0), CACHE_LINE):
+                sums.at(offset).store(code.constant(0, I32, CACHE_LINE // WORD))
+        for start in code.loop(first, stop, block_length):
+            length = code.min(stop - start, block_length)
+            if decoder.has_parameters or task.scales_sums:
+                call("stage", row, start, length, column, columns, row_sums, pieces)
+            a = src.at(start * field("row_capacity") * src_bytes)
+            for skip in code.loop(0, length, segment):
+                k, part = start + skip, code.min(length - skip, segment)
+                multiply(k, part, a.at(skip * src_bytes), weights.at((k - first) * k_bytes))
+                if task.folds:
+                    fold(k, part)
+        with code.when(stop == padded):
+            call("epilogue", row, rows, column, columns, totals if task.folds else sums)
 
     with code.when(rows > 0):
-        if task.packed:
-            first = weights_at(task.packed, code.index(0))
-        for start in code.loop(0, padded, block_length):
-            length = code.min(padded - start, block_length)
-            if decoder.has_parameters:
-                call("load_parameters", row, start, length, column, columns, parameters)
-            if task.unpacked:
-                is_whole = (columns == PANEL) & (start + length <= field("K"))
-                code.branch(
-                    is_whole & (height <= UNPACKED_GEMV_ROWS),
-                    partial(multiply_in_place, task.unpacked, start, length),
-                    partial(multiply_block, start, length),
-                )
-            else:
-                multiply_block(start, length)
-        call("epilogue", row, rows, column, columns, totals if task.folds else sums)
+        if packed := task.packed:
+            index = [*row_index(code, row, len(packed.dims))[:-1], 0, first_column]
+            weights = packed.address(code, packed.offset(code, index))
+            multiply_panel(code.index(0), weights, code.index(0), padded)
+        else:
+            for start in code.loop(0, padded, field("slab_length")):
+                stop = code.min(start + field("slab_length"), padded)
+                call("gather", row, start, stop - start, first_column, stripe_columns, gathered)
+                for panel in code.loop(0, (stripe_columns + (PANEL - 1)) // PANEL):
+                    multiply_panel(panel, gathered.at(panel * field("gathered_pitch")), start, stop)
     return code
 
 

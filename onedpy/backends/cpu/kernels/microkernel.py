@@ -6,26 +6,29 @@ along K, which is what one multiply-add consumes: one *step*. A word of the sums
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from onedpy.backends.cpu.kernels.panels import PANEL, PANEL_BYTES, WORD
+from onedpy.backends.cpu.kernels.pieces import Scaling, staged
 from onedpy.jit.code import (
     CACHE_LINE,
     F32,
+    I8,
     I16,
     I32,
     I64,
     POINTER,
     Code,
+    Index,
     Type,
     Value,
     vector,
 )
-from onedpy.jit.isa import AVX2, AVX512, Isa
+from onedpy.jit.isa import AVX2, AVX512, NEON_DOT, Isa
+from onedpy.memory.dtypes import DataType
 
-WORD = 4
-PANEL = 64  # The columns of weights that are packed and multiplied together.
-PANEL_BYTES = PANEL * WORD
 # Six rows of accumulators fill three quarters of the registers: 4 vectors a row of 32 registers, or
 # 2 of 16.
 TILE_ROWS = 6
@@ -38,8 +41,15 @@ class Microkernel:
 
     isa: Isa
     is_integer: bool
-    # VNNI multiplies unsigned bytes by signed ones. With signed src, the weights are unsigned.
-    signed_src: bool = False
+    signed_src: bool = False  # It is set only where a step multiplies bytes.
+    # AVX2's byte instruction saturates at 16 bits, which UNROLL steps of 4-bit weights never reach.
+    sums_in_halves: bool = False
+
+    @staticmethod
+    def for_integers(isa: Isa, src: DataType, weights: DataType) -> Microkernel:
+        sums_in_halves = isa == AVX2 and weights.bits == 4
+        has_bytes = isa.dot_length == 4 or sums_in_halves
+        return Microkernel(isa, True, has_bytes and src is not DataType.u8, sums_in_halves)
 
     @property
     def element(self) -> Type:
@@ -48,7 +58,17 @@ class Microkernel:
     @property
     def k_per_step(self) -> int:
         """The elements of K in one step."""
-        return self.isa.dot_length if self.is_integer else 1
+        return 4 if self.sums_in_halves else self.isa.dot_length if self.is_integer else 1
+
+    @property
+    def signed_weights(self) -> bool:
+        """x86 multiplies signed bytes by unsigned ones, and Arm by bytes of their own kind."""
+        return self.signed_src == (self.isa == NEON_DOT)
+
+    @property
+    def chain(self) -> int:
+        """The most steps that `multiply_row` should be given at once."""
+        return UNROLL if self.sums_in_halves else 1
 
     @property
     def tile_n(self) -> int:
@@ -63,22 +83,46 @@ class Microkernel:
     def zeros(self, code: Code, count: int) -> list[Value]:
         return [code.constant(0, self.element, self.isa.lanes)] * count
 
-    def multiply_add(self, src: Value, weights: Value, total: Value) -> Value:
+    def multiply_row(
+        self, steps: Iterable[tuple[Value, Sequence[Value]]], totals: Sequence[Value]
+    ) -> list[Value]:
+        """Add to a row of a tile. Each step is a word of src and the vectors that it multiplies."""
+        code, lanes = totals[0].code, self.isa.lanes
+        row = [code.constant(0, I16, 2 * lanes)] * len(totals) if self.sums_in_halves else totals
+        for word, line in steps:
+            src = word.splat(lanes)
+            row = [self._multiply_add(src, *pair) for pair in zip(line, row, strict=True)]
+        if not self.sums_in_halves:
+            return list(row)
+        ones = code.constant(1, I16, 2 * lanes)
+        return [_add_pairs(total, halves, ones) for total, halves in zip(totals, row, strict=True)]
+
+    def _multiply_add(self, src: Value, weights: Value, total: Value) -> Value:
         code = total.code
         if not self.is_integer:
             return code.multiply_add(src, weights, total)
+        unsigned, signed = (weights, src) if self.signed_src else (src, weights)
         if self.isa == AVX512:
-            unsigned, signed = (weights, src) if self.signed_src else (src, weights)
             name = "llvm.x86.avx512.vpdpbusd.512"
             return code.intrinsic(name, total.type, total, unsigned, signed)
+        if self.isa == NEON_DOT:
+            name = f"llvm.aarch64.neon.{'sdot' if self.signed_src else 'udot'}.v4i32.v16i8"
+            return code.intrinsic(name, total.type, total, weights.view(I8), src.view(I8))
+        if self.sums_in_halves:
+            name = "llvm.x86.avx2.pmadd.ub.sw"
+            pairs = code.intrinsic(name, total.type, unsigned.view(I8), signed.view(I8))
+            return (total + pairs).opaque()
         # 16-bit operands keep the sums exact; the byte instruction would saturate its pairs.
         src, weights = src.view(I16), weights.view(I16)
         if self.isa == AVX2:
-            pairs = code.intrinsic("llvm.x86.avx2.pmadd.wd", total.type, src, weights)
-            return (total + pairs).opaque()
+            return _add_pairs(total, src, weights)
         products = src.to(I32) * weights.to(I32)
         even, odd = (products.shuffle(range(first, products.lanes, 2)) for first in (0, 1))
         return total + (even + odd)
+
+
+def _add_pairs(total: Value, a: Value, b: Value) -> Value:
+    return (total + total.code.intrinsic("llvm.x86.avx2.pmadd.wd", total.type, a, b)).opaque()
 
 
 def add_to_sums(code: Code, sums: Value, tile: list[Value], vectors: int, is_first: Value) -> None:
@@ -93,40 +137,69 @@ def add_to_sums(code: Code, sums: Value, tile: list[Value], vectors: int, is_fir
     code.branch(is_first == 0, lambda: store(True), lambda: store(False))
 
 
-def emit_microkernel(microkernel: Microkernel) -> Code:
+def emit_microkernel(microkernel: Microkernel, scaling: Scaling | None = None) -> Code:
     """sums[rows][PANEL] (+)= src[rows][block_steps] × weights[tile][steps][width].
 
     While it computes it prefetches `ahead_size` bytes from `ahead`, evenly, so that the next block
-    of weights arrives from memory for free.
+    of weights arrives from memory for free. With `scaling`, `is_first` gives way to the staged
+    pieces, and it always adds.
     """
-    code = Code(microkernel.isa, (POINTER, POINTER, POINTER, I64, I64, I64, I64, POINTER, I64))
+    mode = POINTER if scaling else I64
+    code = Code(microkernel.isa, (POINTER, POINTER, POINTER, I64, I64, I64, mode, POINTER, I64))
     src, weights, sums, rows, columns, steps, is_first, ahead, ahead_size = code.arguments
+    pieces = is_first
     lanes, width = microkernel.isa.lanes, microkernel.tile_n
     kind, row_bytes = vector(microkernel.element, lanes), microkernel.block_steps * WORD
     fetches = width // lanes  # The prefetches in one iteration.
     tiles = (rows + (TILE_ROWS - 1)) // TILE_ROWS * ((columns + (width - 1)) // width)
     prefetch_step = code.min(ahead_size // (tiles * steps // UNROLL * fetches) + 1, CACHE_LINE)
 
-    def emit_tile(height: int, vectors: int, a: Value, b: Value, c: Value, ahead: Value) -> Value:
-        carry = [a, b, a.at(TILE_ROWS * row_bytes), ahead]
-        carry += microkernel.zeros(code, height * vectors)
-        for _ in code.loop(0, steps, UNROLL, carry):
-            a, b, next_a, ahead, *tile = carry
+    def multiply(
+        tile: list[Value], vectors: int, a: Value, b: Value, count: Index, cursors: list[Value]
+    ) -> None:
+        """Add `count` steps to the tile, and move the two cursors that prefetch."""
+
+        def line(step: int) -> list[Value]:
+            return [b.at((step * width + v * lanes) * WORD).load(kind) for v in range(vectors)]
+
+        carry = [a, b, *cursors, *tile]
+        for _ in code.loop(0, count, UNROLL, carry):
+            a, b, ahead, next_a, *tile[:] = carry
             for step in range(UNROLL):
-                line = [b.at((step * width + v * lanes) * WORD).load(kind) for v in range(vectors)]
-                for row in range(height):
-                    scalar = a.at(row * row_bytes + step * WORD).load(kind.element).splat(lanes)
-                    for i, operand in enumerate(line, row * vectors):
-                        tile[i] = microkernel.multiply_add(scalar, operand, tile[i])
+                if step % microkernel.chain == 0:
+                    # A chain's weights do not fit the registers, so each row loads them again.
+                    kept = line(step) if microkernel.chain == 1 else None
+                    for i in range(0, len(tile), vectors):
+                        words = a.at(i // vectors * row_bytes)
+                        chain = (
+                            (words.at(s * WORD).load(kind.element), kept or line(s))
+                            for s in range(step, step + microkernel.chain)
+                        )
+                        tile[i : i + vectors] = microkernel.multiply_row(chain, tile[i:][:vectors])
                 if step % (UNROLL // fetches) == 0:
                     ahead.prefetch(2)
                     ahead = ahead.at(prefetch_step)
                 if step % 2:
                     next_a.at(step // 2 * CACHE_LINE).prefetch(1)
             a, b = a.at(UNROLL * WORD), b.at(UNROLL * width * WORD)
-            carry[:] = a, b, next_a.at(UNROLL * TILE_ROWS * WORD), ahead, *tile
-        add_to_sums(code, c, carry[4:], vectors, is_first)
-        return carry[3]
+            carry[:] = a, b, ahead, next_a.at(UNROLL * TILE_ROWS * WORD), *tile
+        cursors[:], tile[:] = carry[2:4], carry[4:]
+
+    def emit_tile(height: int, vectors: int, row: Value, column: Value, ahead: Value) -> Value:
+        a, b = src.at(row * row_bytes), weights.at(column * steps * WORD)
+        c = sums.at(row * PANEL_BYTES + column * WORD)
+        cursors = [ahead, a.at(TILE_ROWS * row_bytes)]
+        if not scaling:
+            tile = microkernel.zeros(code, height * vectors)
+            multiply(tile, vectors, a, b, steps, cursors)
+            add_to_sums(code, c, tile, vectors, is_first)
+            return cursors[0]
+        for piece in staged(pieces, cursors):
+            (begin, end), tile = piece.steps, scaling.start(piece, row, height, vectors)
+            operands = a.at(piece.plane + begin * WORD), b.at(begin * (width * WORD))
+            multiply(tile, vectors, *operands, end - begin, cursors)
+            scaling.settle(piece, row, column, tile, vectors, c)
+        return cursors[0]
 
     def emit_fitting(
         shapes: list[tuple[int, int]], row: Value, column: Value, ahead: Value
@@ -137,9 +210,7 @@ def emit_microkernel(microkernel: Microkernel) -> Code:
         other fits.
         """
         (height, vectors), *others = shapes
-        a, b = src.at(row * row_bytes), weights.at(column * steps * WORD)
-        c = sums.at(row * PANEL_BYTES + column * WORD)
-        emit = partial(emit_tile, height, vectors, a, b, c, ahead)
+        emit = partial(emit_tile, height, vectors, row, column, ahead)
         if not others:
             return emit()
         fits = (rows - row >= height) & (code.min(columns - column, width) <= vectors * lanes)

@@ -7,15 +7,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onedpy.backends.cpu.kernels import formats
-from onedpy.backends.cpu.kernels.microkernel import PANEL, PANEL_BYTES, WORD, Microkernel
+from onedpy.backends.cpu.kernels import formats, pieces
+from onedpy.backends.cpu.kernels.microkernel import Microkernel
+from onedpy.backends.cpu.kernels.panels import PANEL, PANEL_BYTES, WORD
 from onedpy.backends.cpu.kernels.tensor import (
     LANES,
     READ_AHEAD,
     Tensor,
     apply,
+    row_index,
     tail_mask,
-    unravel,
 )
 from onedpy.jit.code import (
     F32,
@@ -36,9 +37,13 @@ TOTALS_PITCH = PANEL * 8  # The bytes in a row of totals, which may be f64.
 FOLD_AHEAD = 4  # How many segments ahead the weights' scales and zero points are prefetched.
 
 
-def row_index(code: Code, row: Value, rank: int) -> list[Value]:
-    """The batch coordinates and the row within the matrix."""
-    return unravel(row, [code.field(f"extent{d}") for d in range(rank - 1)])
+@dataclass(frozen=True)
+class RowRecords:
+    """What is written for each row and piece, where the kernels scale their own sums."""
+
+    pieces: pieces.Pieces
+    src_scales: Tensor | None
+    weights_shift: int
 
 
 @dataclass(frozen=True)
@@ -52,13 +57,14 @@ class SrcPacking:
     # Whether a row of ones follows the last row. Its products are the weights' column sums, which
     # compensate for src's zero points.
     has_row_of_ones: bool
+    records: RowRecords | None
 
 
 def emit_pack(packing: SrcPacking) -> Code:
     """Convert rows of src to the microkernel's type, as [block of K][row][step], padded with 0."""
-    microkernel, src = packing.microkernel, packing.src
+    microkernel, src, records = packing.microkernel, packing.src, packing.records
     code = Code(microkernel.isa, (I64, I64, POINTER, POINTER))
-    first_row, rows, out, row_sums = code.arguments
+    first_row, rows, out, row_sums = code.arguments  # Records take the place of row sums.
     k_per_step, length = microkernel.k_per_step, code.field("K")
     block, steps = microkernel.block_steps * k_per_step, packing.steps_per_word
     order = [
@@ -68,35 +74,53 @@ def emit_pack(packing: SrcPacking) -> Code:
         for i in range(k_per_step)
     ]
 
-    def store(row: Value, k: Value, value: Value) -> Value:
+    def store(plane: Value, row: Value, k: Value, value: Value, end: Value) -> Value:
         def without_tail() -> Value:
-            return code.where(tail_mask(code, length - k), value, 0)
+            return code.where(tail_mask(code, end - k), value, 0)
 
-        kept = code.branch(length - k >= LANES, lambda: value, without_tail)
+        kept = code.branch(end - k >= LANES, lambda: value, without_tail)
         line = (k // block * code.field("row_capacity") + row) * block + k % block
         stored = (
             kept.to(integer(32 // k_per_step)).shuffle(order) if microkernel.is_integer else kept
         )
-        out.at(line * (WORD // k_per_step)).store(stored)
+        plane.at(line * (WORD // k_per_step)).store(stored)
         return kept
+
+    def pack(plane: Value, row: Value, leading: list[Value], begin: Value, end: Value) -> Value:
+        """Pack a range of a row, with zeros around it in its vectors, and return its sum."""
+        total = [code.constant(0, microkernel.element, LANES)]
+        for k in code.loop(begin & -LANES, end, LANES, total):
+            index, count = [*leading, k], length - k
+            src.prefetch(code, [*leading, k + READ_AHEAD])
+            value = src.load(code, index, count, microkernel.element)
+            if records and records.pieces.planes > 1:
+                value = code.where(tail_mask(code, begin - k), 0, value)
+            total[0] += store(
+                plane, row, k, apply(packing.dequantization, value, index, count), end
+            )
+        return total[0].reduce(Value.__add__)
 
     for row in code.loop(0, rows):
         leading = row_index(code, first_row + row, len(src.dims))
-        segment = code.field("segment") if packing.has_row_sums else length
-        cursor = [row_sums.at(row * WORD)]
-        for start in code.loop(0, length, segment, cursor):
-            total = [code.constant(0, microkernel.element, LANES)]
-            for k in code.loop(start, code.min(start + segment, length), LANES, total):
-                index, count = [*leading, k], length - k
-                src.prefetch(code, [*leading, k + READ_AHEAD])
-                value = src.load(code, index, count, microkernel.element)
-                total[0] += store(row, k, apply(packing.dequantization, value, index, count))
-            if packing.has_row_sums:
-                cursor[0].store(total[0].reduce(Value.__add__))
+        if records:
+            for begin, end in records.pieces.within(code, 0, length, []):
+                total = pack(out.at(records.pieces.plane(begin)), row, leading, begin, end)
+                record = records.pieces.rows(row_sums, begin).at(row * pieces.ROW_BYTES)
+                record.at(pieces.START).store(total * -records.weights_shift)
+                record.at(pieces.NEGATED_SUM).store((-total).to(F32))
+                if records.src_scales:
+                    scale = records.src_scales.load_one(code, [*leading, begin])
+                    record.at(pieces.SRC_SCALE).store(scale)
+        elif packing.has_row_sums:
+            segment, cursor = code.field("segment"), [row_sums.at(row * WORD)]
+            for begin in code.loop(0, length, segment, cursor):
+                cursor[0].store(pack(out, row, leading, begin, code.min(begin + segment, length)))
                 cursor[0] = cursor[0].at(code.field("row_capacity") * WORD)
+        else:
+            pack(out, row, leading, code.index(0), length)
     if packing.has_row_of_ones:
         for k in code.loop(0, length, LANES):
-            store(rows, k, code.constant(1, I32, LANES))
+            store(out, rows, k, code.constant(1, I32, LANES), length)
     return code
 
 
@@ -104,7 +128,8 @@ def emit_pack(packing: SrcPacking) -> Code:
 class Folding:
     """How the integer sums of one segment of K are compensated, scaled and added to the totals.
 
-    The sums are of the stored values, and no scale or zero point changes within a segment.
+    The sums are of the stored values, and no scale or zero point changes within a segment. This
+    serves exact results and src's zero points. Other groups are scaled within the kernels.
     """
 
     isa: Isa

@@ -369,6 +369,11 @@ def unravel(flat: Value, extents: Sequence[Index]) -> list[Value]:
     return [flat, *reversed(coordinates)]
 
 
+def row_index(code: Code, row: Value, rank: int) -> list[Value]:
+    """The batch coordinates of a matmul's row, and its number within the matrix."""
+    return unravel(row, [code.field(f"extent{d}") for d in range(rank - 1)])
+
+
 def tail_mask(code: Code, count: Index) -> Value:
     """A mask of the first `count` lanes."""
     lanes = code.constants(range(LANES), formats.storage(DataType.s32))

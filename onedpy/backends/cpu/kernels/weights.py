@@ -1,48 +1,25 @@
-"""Packing and decoding a matmul's weights, and the GEMV kernel that decodes as it multiplies.
-
-Packed weights are panels of PANEL columns. A row of a panel has one word for each column, and the
-word holds as many neighbours along K as fit, in their stored type. Weights in another layout are
-gathered into that form a block at a time, so one set of decoders serves every layout.
-"""
+"""Decoding packed weights, and the GEMV kernel that decodes as it multiplies."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
 from onedpy.backends.cpu.kernels import formats
-from onedpy.backends.cpu.kernels.microkernel import (
-    PANEL,
-    PANEL_BYTES,
-    WORD,
-    Microkernel,
-    add_to_sums,
-)
-from onedpy.backends.cpu.kernels.rows import row_index
-from onedpy.backends.cpu.kernels.tensor import LANES, Tensor
-from onedpy.jit.code import (
-    CACHE_LINE,
-    F32,
-    I16,
-    I32,
-    I64,
-    POINTER,
-    Code,
-    Index,
-    Value,
-    vector,
-)
-from onedpy.jit.isa import Isa
+from onedpy.backends.cpu.kernels.microkernel import Microkernel, add_to_sums
+from onedpy.backends.cpu.kernels.panels import PANEL, PANEL_BYTES, WORD
+from onedpy.backends.cpu.kernels.pieces import SCALES, ZERO_POINTS, Scaling, staged
+from onedpy.jit.code import CACHE_LINE, I16, I32, I64, POINTER, Code, Index, Value, vector
 from onedpy.memory.dtypes import DataType
 
 GEMV_ROWS = 4  # With at most this many rows, weights are multiplied as they are decoded.
-UNPACKED_GEMV_ROWS = 2  # More rows take more passes over a block, which repay a gather.
 GEMV_VECTORS = 4  # The accumulators in a row: enough to hide the latency of a multiply-add.
 GEMV_AHEAD = 4096  # The least prefetch distance for the weights, in bytes.
-UNPACKED_ROWS_AHEAD = 16  # The same for weights that are read in place, in rows.
-# The bytes of zero points, and then scales, that are loaded for each span of K that shares them.
-PARAMETER_BYTES = 2 * PANEL_BYTES
+
+Walk: TypeAlias = Iterator[tuple[Value, Sequence[Callable[[], list[Value]]]]]
+"""A loop over a panel. It yields a step's number, and what emits its vectors and its followers'."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +35,7 @@ class Decoder:
     # Only float arithmetic applies zero points and scales here. Integer sums are corrected later.
     has_zero_points: bool = False
     has_scales: bool = False
+    is_ragged: bool = False  # Whether they may change within a word.
 
     @property
     def steps(self) -> int:
@@ -65,14 +43,14 @@ class Decoder:
 
     @property
     def shift(self) -> int:
-        """What decoding adds to each weight, to give it the signedness that VNNI needs."""
+        """What decoding adds to each weight, to give it the signedness that a step needs."""
         if self.microkernel.k_per_step < 4:
             return 0
         if self.dtype is DataType.s4:
             return 8
-        if self.microkernel.signed_src:
-            return 128 if self.dtype is DataType.s8 else 0
-        return -128 if self.dtype is DataType.u8 else 0
+        if self.microkernel.signed_weights:
+            return -128 if self.dtype is DataType.u8 else 0
+        return 128 if self.dtype is DataType.s8 else 0
 
     @property
     def has_parameters(self) -> bool:
@@ -84,12 +62,11 @@ class Decoder:
         is_unchanged = self.steps == 1 and not self.shift and not self.has_parameters
         return is_unchanged and self.microkernel.tile_n == PANEL
 
-    def decode(self, words: Value, step: int, zero_points: Value, scales: Value) -> Value:
+    def _decode(self, words: Value, step: int, zero: Value | None, scale: Value | None) -> Value:
         bits = self.dtype.bits
         if not self.microkernel.is_integer:
-            zeros = zero_points if self.has_zero_points else None
-            value = formats.decode_element(words, step, self.dtype, zeros)
-            return value * scales if self.has_scales else value
+            value = formats.decode_element(words, step, self.dtype, zero)
+            return value if scale is None else value * scale
         if self.microkernel.k_per_step == 4:
             words = words ^ (0x80808080 if bits == 8 else 0x88888888) if self.shift else words
             return words if bits == 8 else words.shift_in_zeros(step * bits) & 0x0F0F0F0F
@@ -100,164 +77,115 @@ class Decoder:
 
     def walk(
         self,
-        packed: Value,
-        parameters: Value,
-        steps: Value,
+        panel: Value,
+        column: Value,
         vectors: int,
+        bounds: tuple[Index, Value],
+        pieces: Value,
         carry: list[Value],
-        pitch: Index = PANEL_BYTES,
-    ) -> Iterator[tuple[Value, Sequence[Sequence[Callable[[], Value]]]]]:
-        """Emit a loop over a panel's rows of words, which are `pitch` bytes apart.
+    ) -> Walk:
+        """Emit a loop over a range of steps, or over the staged pieces if it applies parameters."""
+        code, lanes = panel.code, self.microkernel.isa.lanes
+        zero_points: Sequence[Value | None] = [None] * vectors
+        scales = zero_points
 
-        For each row it yields the first step's number and `operands`, where `operands[j][v]()`
-        emits vector v of the row's step j.
-        """
-        code, lanes = packed.code, self.microkernel.isa.lanes
-        places = range(0, vectors * lanes * WORD, lanes * WORD)
-        span = code.field("span") if self.has_parameters else steps
-        cursor = [parameters, *carry]
-        for start in code.loop(0, steps, span, cursor):
-            staged, *carry[:] = cursor
-            zero_points, scales = (
-                [staged.at(part + place).load(vector(F32, lanes)) for place in places]
-                for part in (0, PANEL_BYTES)
-            )
-            for step in code.loop(start, code.min(start + span, steps), self.steps, carry):
-                row = packed.at(step * (pitch // self.steps))
-                words = [row.at(place).load(vector(I32, lanes)) for place in places]
-                columns = list(zip(words, zero_points, scales, strict=True))
-                operands = [
-                    [partial(self.decode, word, j, zero, scale) for word, zero, scale in columns]
-                    for j in range(self.steps)
-                ]
-                yield step, operands
-            cursor[:] = staged.at(PARAMETER_BYTES), *carry
-        carry[:] = cursor[1:]
+        def load(step: Value) -> list[Value]:
+            row = panel.at(step * (PANEL_BYTES // self.steps) + column * WORD)
+            return [row.at(v * lanes * WORD).load(vector(I32, lanes)) for v in range(vectors)]
+
+        def line(words: list[Value], step: int) -> list[Value]:
+            columns = zip(words, zero_points, scales, strict=True)
+            return [self._decode(word, step, zero, scale) for word, zero, scale in columns]
+
+        def by_word(begin: Index, end: Value) -> Walk:
+            for step in code.loop(begin, end, self.steps, carry):
+                words = load(step)
+                yield step, [partial(line, words, j) for j in range(self.steps)]
+
+        def by_step(begin: Value, end: Value) -> Walk:
+            for step in code.loop(begin, end, 1, carry):
+                skipped = (step % self.steps * self.dtype.bits).to(I32)
+                words = [word.shift_in_zeros(skipped) for word in load(step & -self.steps)]
+                yield step, [partial(line, words, 0)]
+
+        if not self.has_parameters:
+            yield from by_word(*bounds)
+            return
+        for piece in staged(pieces, carry):
+            begin, end = piece.steps
+            if self.has_zero_points:
+                zero_points = piece.by_column(ZERO_POINTS, column, vectors, lanes)
+            if self.has_scales:
+                scales = piece.by_column(SCALES, column, vectors, lanes)
+            if self.is_ragged:
+                first = code.min((begin + (self.steps - 1)) & -self.steps, end)
+                last = code.max(end & -self.steps, first)
+                yield from by_step(begin, first)
+                yield from by_word(first, last)
+                yield from by_step(last, end)
+            else:
+                yield from by_word(begin, end)
 
 
 def emit_expand(decoder: Decoder) -> Code:
     """Decode a block for the microkernel, as [tile][step][width]."""
     microkernel = decoder.microkernel
     code = Code(microkernel.isa, (POINTER, POINTER, POINTER, I64, I64))
-    packed, parameters, expanded, columns, steps = code.arguments
+    packed, pieces, expanded, columns, steps = code.arguments
     lanes, width = microkernel.isa.lanes, microkernel.tile_n
     for column in code.loop(0, columns, width):
-        tile, skip = expanded.at(column * steps * WORD), column * WORD
-        rows = decoder.walk(packed.at(skip), parameters.at(skip), steps, width // lanes, [])
-        for step, operands in rows:
+        tile = expanded.at(column * steps * WORD)
+        for step, lines in decoder.walk(packed, column, width // lanes, (0, steps), pieces, []):
             out = tile.at(step * (width * WORD))
-            for i, operand in enumerate(operand for row in operands for operand in row):
-                out.at(i * lanes * WORD).store(operand())
+            for i, operand in enumerate(operand for line in lines for operand in line()):
+                out.at(i * lanes * WORD).store(operand)
     return code
 
 
-def emit_gemv(decoder: Decoder, unpacked: Tensor | None = None) -> Code:
+def emit_gemv(decoder: Decoder, scaling: Scaling | None) -> Code:
     """Multiply a few rows by a block, decoding in registers: the kernel of LLM decoding.
 
     It adds in the same order as the microkernel, so a row's bits do not depend on which one ran.
-    With `unpacked`, it reads the block from those row-major 32-bit weights, where it lies.
     """
     microkernel = decoder.microkernel
-    isa = microkernel.isa
+    isa, row_bytes = microkernel.isa, microkernel.block_steps * WORD
     code = Code(isa, (POINTER, POINTER, POINTER, POINTER, I64, I64, I64, I64))
-    src, packed, parameters, sums, rows, columns, steps, is_first = code.arguments
+    src, packed, pieces, sums, rows, columns, steps, is_first = code.arguments
     following = packed.at(code.max(steps * (PANEL_BYTES // decoder.steps), GEMV_AHEAD))
-    pitch = unpacked.pitch(code, len(unpacked.dims) - 2) if unpacked else PANEL_BYTES
+
+    def multiply(
+        tile: list[Value], vectors: int, a: Value, column: Value, bounds: tuple[Index, Value]
+    ) -> None:
+        size = vectors * isa.lanes * WORD
+        ahead = following.at(column * WORD * steps // decoder.steps)
+        for step, lines in decoder.walk(packed, column, vectors, bounds, pieces, tile):
+            for offset in range(0, size, CACHE_LINE):
+                ahead.at(step * (size // decoder.steps) + offset).prefetch(2)
+            first = a.at(step * WORD)
+            for j in range(0, len(lines), microkernel.chain):
+                chain = [line() for line in lines[j : j + microkernel.chain]]
+                for i in range(0, len(tile), vectors):
+                    places = (i // vectors * row_bytes + s * WORD for s in range(j, len(lines)))
+                    words = (first.at(place).load(microkernel.element) for place in places)
+                    products = ((word, line) for line, word in zip(chain, words, strict=False))
+                    tile[i : i + vectors] = microkernel.multiply_row(products, tile[i:][:vectors])
 
     def emit_rows(height: int) -> None:
         # At most half of the registers hold sums: the decoder needs the rest.
         vectors = min(GEMV_VECTORS, isa.registers // 2 >> (height - 1).bit_length())
-        size = vectors * isa.lanes * WORD
         for column in code.loop(0, columns, vectors * isa.lanes):
-            tile, skip = microkernel.zeros(code, height * vectors), column * WORD
-            words = decoder.walk(packed.at(skip), parameters.at(skip), steps, vectors, tile, pitch)
-            ahead = following.at(skip * steps // decoder.steps)
-            if unpacked:
-                ahead = packed.at(skip + UNPACKED_ROWS_AHEAD * pitch)
-            pace = pitch if unpacked else size // decoder.steps
-            for step, operands in words:
-                for line in range(0, size, CACHE_LINE):
-                    ahead.at(step * pace + line).prefetch(2)
-                a = src.at(step * WORD)
-                for j, row_of_operands in enumerate(operands):
-                    scalars = [
-                        a.at((row * microkernel.block_steps + j) * WORD)
-                        .load(microkernel.element)
-                        .splat(isa.lanes)
-                        for row in range(height)
-                    ]
-                    for v, operand in enumerate(row_of_operands):
-                        weights = operand()
-                        for i, scalar in zip(range(v, len(tile), vectors), scalars, strict=True):
-                            tile[i] = microkernel.multiply_add(scalar, weights, tile[i])
-            add_to_sums(code, sums.at(skip), tile, vectors, is_first)
+            c, row = sums.at(column * WORD), code.index(0)
+            if scaling:
+                for piece in staged(pieces):
+                    tile = scaling.start(piece, row, height, vectors)
+                    multiply(tile, vectors, src.at(piece.plane), column, piece.steps)
+                    scaling.settle(piece, row, column, tile, vectors, c)
+            else:
+                tile = microkernel.zeros(code, height * vectors)
+                multiply(tile, vectors, src, column, (0, steps))
+                add_to_sums(code, c, tile, vectors, is_first)
 
-    for height in range(1, (UNPACKED_GEMV_ROWS if unpacked else GEMV_ROWS) + 1):
+    for height in range(1, GEMV_ROWS + 1):
         with code.when(rows == height):
             emit_rows(height)
-    return code
-
-
-def emit_load_parameters(isa: Isa, zero_points: Tensor | None, scales: Tensor | None) -> Code:
-    """Copy a block's zero points and scales to where the decoder reads them, as f32."""
-    code = Code(isa, (I64, I64, I64, I64, I64, POINTER))
-    row, start, length, first_column, columns, out = code.arguments
-    tensors = {part: t for part, t in ((0, zero_points), (PANEL_BYTES, scales)) if t}
-    batch = row_index(code, row, len(next(iter(tensors.values())).dims))[:-1]
-    cursor = [out]
-    for k in code.loop(start, start + length, code.field("span"), cursor):
-        # Padding takes the parameters of the last real element.
-        k = code.min(k, code.field("K") - 1)
-        for place in code.loop(0, PANEL, LANES):
-            column = code.min(place, (columns - 1) & -LANES)
-            for part, tensor in tensors.items():
-                n = first_column + column
-                value = tensor.load(code, [*batch, k, n], columns - column)
-                cursor[0].at(part + place * WORD).store(value)
-                tensor.prefetch(code, [*batch, k + length, n])
-        cursor[0] = cursor[0].at(PARAMETER_BYTES)
-    return code
-
-
-def emit_gather(isa: Isa, weights: Tensor, words: Tensor | None) -> Code:
-    """Pack a block of weights from any layout, with zeros past the ends.
-
-    `words` is the same tensor as whole words, where its layout has them.
-    """
-    code = Code(isa, (I64, I64, I64, I64, I64, POINTER))
-    row, start, length, first_column, columns, out = code.arguments
-    batch = row_index(code, row, len(weights.dims))[:-1]
-    bits, per_word = weights.dtype.bits, 32 // weights.dtype.bits
-    first_word, left = start // per_word, code.field("K") - start
-
-    def place(word: Index, column: Value) -> Value:
-        return out.at(word * PANEL_BYTES + column * WORD)
-
-    done = code.index(0)  # The rows of words that the fast paths pack, away from any edge.
-    if words and words.along == len(words.dims) - 1:
-        done = code.where(columns == PANEL, code.min(left, length) // per_word, 0)
-        for word in code.loop(0, done):
-            for column in code.loop(0, PANEL, LANES):
-                k, n = first_word + word, first_column + column
-                words.prefetch(code, [*batch, k + length // per_word, n])
-                place(word, column).store(words.load_bits(code, [*batch, k, n], LANES))
-    elif words:
-        done = code.where(columns == PANEL, code.min(left, length) // per_word & -LANES, 0)
-        for column in code.loop(0, PANEL, LANES):
-            for word in code.loop(0, done, LANES):
-                k, n = first_word + word, first_column + column
-                words.prefetch_lines(code, [*batch, k + length // per_word, n], len(batch) + 1)
-                words.transpose_square(
-                    [*batch, k, n], len(batch) + 1, LANES, LANES, place(word, column), PANEL_BYTES
-                )
-
-    for word in code.loop(done, length // per_word):
-        for column in code.loop(0, PANEL, LANES):
-            packed = [code.constant(0, I32, LANES)]
-            for j in code.loop(0, code.min(left - word * per_word, per_word), carry=packed):
-                k, n = start + word * per_word + j, first_column + column
-                weights.prefetch(code, [*batch, k + length, n])
-                raw = weights.load_bits(code, [*batch, k, n], columns - column)
-                packed[0] |= raw.to(I32, signed=False) << (j * bits).to(I32)
-            place(word, column).store(packed[0])
     return code
