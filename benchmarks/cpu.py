@@ -1,7 +1,7 @@
 """The CPU engine beside oneDNN: same data, same threads, same instruction set, timed in turns.
 
     micromamba create -p /tmp/onednn -c conda-forge onednn
-    LD_LIBRARY_PATH=/tmp/onednn/lib python benchmarks/cpu.py --isa avx2
+    LD_LIBRARY_PATH=/tmp/onednn/lib python -m benchmarks.cpu --isa avx2
 
 Matmuls have scales, a bias and GELU on both sides. oneDNN gets the fastest of its weight layouts.
 NumPy's BLAS reads its settings on import: hold it to AVX2 with OPENBLAS_CORETYPE=Haswell, and to
@@ -10,17 +10,15 @@ fewer threads with OPENBLAS_NUM_THREADS.
 
 import argparse
 import os
-import statistics
 import time
 
 import numpy as np
-from cpu_onednn import OneDnn, Refused
 
 import onedpy as od
+from benchmarks.cpu_onednn import OneDnn, Refused
+from benchmarks.forms import one_round
 
 ONEDNN_ISA = {"avx2": "AVX2", "avx512_vnni": "AVX512_CORE_VNNI"}
-ROUND_SECONDS = 0.08
-SETTLE_SECONDS = 0.12  # for the other library's threads to stop spinning
 GROUP = 128
 ROUNDING = {"bf16": 2**-7, "f16": 2**-10, "s8": 2**-6}  # one step, beside the largest value
 
@@ -117,17 +115,6 @@ def check_agreement(dst, ours, theirs):
         run()
         tolerance = ROUNDING.get(dst.desc.dtype, 1e-4) * np.abs(expected).max()
         assert np.abs(dst.numpy() - expected).max() <= tolerance
-
-
-def one_round(run, clock):
-    time.sleep(SETTLE_SECONDS)
-    run()
-    times, deadline = [], time.perf_counter() + ROUND_SECONDS
-    while len(times) < 3 or time.perf_counter() < deadline:
-        start = clock()
-        run()
-        times.append(clock() - start)
-    return statistics.median(times)
 
 
 def compare(description, groups, onednn_isa, unit="ms"):

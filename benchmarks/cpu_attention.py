@@ -1,6 +1,6 @@
 """The CPU's attention beside PyTorch's: the same tensors and threads, timed in turns.
 
-    python benchmarks/cpu_attention.py --threads 2
+    python -m benchmarks.cpu_attention --threads 2
 
 To hold both to AVX2, pass --isa avx2 and set ATEN_CPU_CAPABILITY=avx2, MKL_ENABLE_INSTRUCTIONS=AVX2
 and ONEDNN_MAX_CPU_ISA=AVX2.
@@ -13,9 +13,9 @@ from functools import partial
 import numpy as np
 import torch
 import torch.nn.functional as F
-from cpu import one_round
 
 import onedpy as od
+from benchmarks.forms import one_round
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 # name: (B, H, Hkv, Sq, Sk, D, "causal", "mask" or None)

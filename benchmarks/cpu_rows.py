@@ -1,16 +1,16 @@
 """The CPU's row primitives beside oneDNN's: same data, same threads, timed in turns.
 
     micromamba create -p /tmp/onednn -c conda-forge onednn
-    LD_LIBRARY_PATH=/tmp/onednn/lib python benchmarks/cpu_rows.py --isa avx512_vnni
+    LD_LIBRARY_PATH=/tmp/onednn/lib python -m benchmarks.cpu_rows --isa avx512_vnni
 
 Beside `avx512_vnni`, oneDNN may use every instruction that the processor has. What it has no
 primitive for is timed beside its copy of as many bytes.
 """
 
 import numpy as np
-from cpu import compare, engine, executor, random, rng
 
 import onedpy as od
+from benchmarks.cpu import compare, engine, executor, random, rng
 
 MD = od.MemoryDesc
 ONEDNN_ISA = {"avx2": "AVX2", "avx512_vnni": "ALL"}

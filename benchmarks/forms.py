@@ -11,7 +11,7 @@ import numpy as np
 import onedpy as od
 
 COLD_BYTES = 256 << 20  # So many bytes of weights take turns, which no cache holds.
-ROUND_SECONDS = 0.06
+ROUND_SECONDS = 0.08
 SETTLE_SECONDS = 0.12  # Another library's threads stop spinning within this time.
 
 rng = np.random.default_rng(0)

@@ -1,7 +1,7 @@
 """The SYCL engine's CPU device beside oneDNN: same data, all cores, timed in turns.
 
     micromamba create -p /tmp/onednn -c conda-forge onednn
-    LD_LIBRARY_PATH=/tmp/onednn/lib python benchmarks/sycl.py
+    LD_LIBRARY_PATH=/tmp/onednn/lib python -m benchmarks.sycl
 
 oneDNN gets the fastest of its weight layouts. onedpy's weights are row-major.
 """
@@ -11,10 +11,11 @@ import os
 import time
 
 import numpy as np
-from cpu import one_round, random
-from cpu_onednn import OneDnn
 
 import onedpy as od
+from benchmarks.cpu import random
+from benchmarks.cpu_onednn import OneDnn
+from benchmarks.forms import one_round
 
 # name: (the variable that caps the OpenCL compiler, the one that caps oneDNN)
 ISAS = {"native": ("auto", "ALL"), "avx2": ("core-avx2", "AVX2")}

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
@@ -41,6 +42,12 @@ class Operand:
         if strides is None or self.desc.is_padded:
             return False
         return strides[-1] == 1 or not self.varies(-1)
+
+    @property
+    def mT(self) -> Operand:
+        """The same bytes, with the last two dims swapped."""
+        groups = self.groups and (*self.groups[:-2], self.groups[-1], self.groups[-2])
+        return Operand(self.name, self.desc.mT, groups)
 
     def as_matrix(self) -> Operand:
         """A vector as a matrix of one column. A matrix stays as it is."""
@@ -83,3 +90,11 @@ class Quantized:
     def is_bare(self) -> bool:
         """Whether it has neither scales nor zero points."""
         return not (self.scales or self.zero_points)
+
+
+def flipped(holder: Any) -> Any:
+    """An operand, a tensor or a stage, with the last two dims of every operand swapped."""
+    if holder is None or isinstance(holder, Operand):
+        return holder and holder.mT
+    parts = {field.name: getattr(holder, field.name) for field in fields(holder)}
+    return replace(holder, **{k: v.mT for k, v in parts.items() if isinstance(v, Operand)})

@@ -13,7 +13,7 @@ from onedpy.primitives import epilogue
 from onedpy.primitives.attr import Attr
 from onedpy.primitives.epilogue import Correction, Stage
 from onedpy.primitives.formulas import DynamicRange
-from onedpy.primitives.operand import Operand, Quantized
+from onedpy.primitives.operand import Operand, Quantized, flipped
 
 
 class Arithmetic(Enum):
@@ -189,6 +189,11 @@ class Matmul(Problem):
         """Whether no sum of products of the stored integers can overflow 32 bits."""
         src, weights = (t.dtype.magnitude for t in self.inputs)
         return self.k * src * weights < 2**31
+
+    def transposed(self) -> Matmul:
+        """The same problem as dstᵀ = weightsᵀ @ srcᵀ. Not for experts."""
+        src, weights, dst, *stages = map(flipped, (*self.inputs, self.dst, *self.stages))
+        return replace(self, src=weights, weights=src, dst=dst, stages=tuple(stages))
 
     def finish(self, sums: Operand, correction: Correction | None = None) -> Elementwise:
         """The epilogue as a separate pass over `sums`, the unrounded product. Not for experts."""

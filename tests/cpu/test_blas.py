@@ -24,6 +24,13 @@ def test_strides_transposes_and_batches(cpu, calls):
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize("layouts", [":ab:", ":ba:"])
+def test_f64_of_any_size_is_multiplied_where_it_lies(cpu, layouts):
+    case = Matmul("f64:f64:f64", layouts)
+    assert case.pd(cpu, "1x200:200x200").impl == "cpu:blas"
+    check(cpu, case, "1x200:200x200", "200x200:200x1")
+
+
 def test_a_thread_count_is_honoured(cpu, calls):
     trial = Trial(cpu, GEMM, SHAPE)
     pd = trial.pd("blas")

@@ -41,6 +41,20 @@ MATMULS = {
         zero_points={"weights": groups(96, "u4")},
     ),
     "MXFP4": Matmul("bf16:f4_e2m1:f32", ":any:", scales={"weights": groups(32, "e8m0")}),
+    "w4a8": Matmul("s8:s4:f32", ":any:", scales={"src": row_groups(128), "weights": groups(128)}),
+    "w4a8 in groups of 100": Matmul(
+        "s8:u4:f32",
+        ":ba:",
+        scales={"src": row_groups(100), "weights": groups(100, "f64")},
+        zero_points={"weights": groups(100)},
+    ),
+    "u8 × u8 in long groups": Matmul(
+        "u8:u8:f32", scales={"weights": groups(600)}, zero_points={"weights": groups(600, "u8")}
+    ),
+    "w4a16 in groups of 100": Matmul(
+        "f32:u4:f32", scales={"weights": groups(100)}, zero_points={"weights": groups(100)}
+    ),
+    "fp8 in groups of 3": Matmul("f32:f8_e5m2:f32", ":any:", scales={"weights": groups(3)}),
     "MXFP8": Matmul(
         "f8_e4m3:f8_e4m3:f8_e4m3",
         ":ba:",
@@ -58,6 +72,47 @@ def test_matmul(cpu, impl, name):
     od.set_num_threads(3)
     shapes = [f"{m}x1064:1064x83" for m in ROWS]
     check(cpu, MATMULS[name].but(runtime="M"), *shapes, impl=impl)
+
+
+@pytest.mark.parametrize("layout", ["ab", "ba"])
+@pytest.mark.parametrize("types", ["f32:f32", "f32:bf16", "s8:s8", "s8:s4"])
+def test_unpacked_weights_that_span_several_slabs(cpu, impl, types, layout):
+    od.set_num_threads(1)
+    k, n = (70, 2210) if layout == "ab" else (8402, 70)
+    case = Matmul(f"{types}:f32", f":{layout}:", runtime="M")
+    check(cpu, case, *(f"{m}x{k}:{k}x{n}" for m in (1, 4, 16, 17)), impl=impl)
+
+
+@pytest.mark.parametrize("name", ["f32", "zero points", "GPTQ", "w4a8 in groups of 100", "MXFP8"])
+def test_a_matrix_times_a_few_vectors(cpu, best, name):
+    check(cpu, MATMULS[name], "131x300:300x1", "131x300:300x4", impl=best)
+
+
+@pytest.mark.parametrize("dtype", ["f8_e4m3", "f8_e5m2", "f16"])
+def test_every_code_of_float_weights_is_decoded_at_each_place_in_a_word(cpu, impl, dtype):
+    kind = od.MemoryDesc((1,), dtype).dtype.numpy
+    codes = np.arange(1 << 8 * kind.itemsize, dtype=f"u{kind.itemsize}").view(kind)
+    case = Matmul(f"f32:{dtype}:f32", ":any:", runtime="M")
+    for place, m in enumerate((1, 1, 5, 5)):
+        weights = np.zeros((4, codes.size), np.float32)
+        weights[place] = np.where(np.isnan(codes), np.nan, codes)  # Signalling NaNs become quiet.
+        trial = Trial(cpu, case, f"{m}x4:4x{codes.size}", {"src": 1, "weights": weights})
+        np.testing.assert_array_equal(trial.run(trial.pd(impl))["dst"][-1], weights[place])
+
+
+@pytest.mark.parametrize("types", ["u8:u4", "u8:s4", "s8:u4", "s8:s4"])
+def test_extreme_nibbles_do_not_saturate_on_the_way(cpu, impl, types):
+    a, b = ({"u8": 255, "s8": -128, "u4": 15, "s4": 7}[name] for name in types.split(":"))
+    case, data = Matmul(f"{types}:s32", ":any:"), {"src": a, "weights": b}
+    for m in (1, 7):
+        check(cpu, case, f"{m}x4096:4096x3", data=data, expect=4096 * a * b, impl=impl)
+
+
+def test_weights_that_equal_their_zero_points_give_exactly_zero(cpu, impl):
+    src = np.full(1064, 255)
+    src[::600] = 254  # An odd sum is not exact in f32 above 2²⁴.
+    data = {"src": src, "weights": 255, "weights_zero_points": 255}
+    check(cpu, MATMULS["u8 × u8 in long groups"], "1x1064:1064x3", data=data, expect=0, impl=impl)
 
 
 def test_each_batch_reads_its_own_weights_in_place(cpu, impl):
@@ -126,12 +181,17 @@ def test_stores_that_go_past_the_caches(cpu, impl, shift, monkeypatch):
     check(cpu, Reorder("f32:f32", "ab:Ab32a"), "97x203", impl=impl, shift=shift)
 
 
-@pytest.mark.parametrize("name", ["f32", "GPTQ"])
+@pytest.mark.parametrize(
+    "name", ["f32", "f32 plain", "bf16 transposed", "GPTQ", "w4a8", "w4a16 in groups of 100"]
+)
 def test_a_rows_bits_are_the_same_from_every_kernel_and_thread_count(cpu, impl, name):
-    case = MATMULS[name].but(runtime="M")
+    """Only the sums along contiguous columns have another order, which batch_invariant forbids."""
+    case = MATMULS[name].but(runtime="M", options={"batch_invariant": "transposed" in name})
+    case = case.but(types=case.types.replace("bf16:bf16:bf16", "bf16:bf16:f32"))
     tall = Trial(cpu, case, "155x1064:1064x83")
     expected = tall.run(tall.pd(impl))["dst"]
     for m, count in ((1, 1), (3, 2), (20, 5)):
         od.set_num_threads(count)
-        short = Trial(cpu, case, f"{m}x1064:1064x83", tall.data | {"src": tall.data["src"][:m]})
+        data = {key: x[:m] if key.startswith("src") else x for key, x in tall.data.items()}
+        short = Trial(cpu, case, f"{m}x1064:1064x83", data)
         np.testing.assert_array_equal(short.run(short.pd(impl))["dst"], expected[:m])

@@ -126,6 +126,7 @@ def test_python_threads_contend_for_the_pool(cpu, best):
     [
         (MATMULS["s8 × u4 in groups"].but(runtime="M"), "{}x200:200x83"),
         (MATMULS["MXFP8"].but(runtime="M"), "{}x200:200x83"),
+        (MATMULS["f32 plain"].but(runtime="M"), "{}x200:200x2"),
         (Reorder("bf16:s8", scales={"dst": Param(0, dynamic=True)}, runtime="a"), "{}x200"),
     ],
 )
@@ -142,6 +143,16 @@ def test_the_scratchpad_does_not_grow_with_the_weights(cpu, layout):
     case = MATMULS["GPTQ"].but(layouts=f":{layout}:")
     sizes = {case.pd(cpu, f"16x4096:4096x{n}").desc("scratchpad").size for n in (16384, 65536)}
     assert len(sizes) == 1
+
+
+@pytest.mark.parametrize("types", ["f32:f32:f32", "s8:s4:s32"])
+@pytest.mark.parametrize("layout", ["ab", "ba"])
+def test_the_scratchpad_does_not_shrink_as_a_dim_grows(cpu, best, types, layout):
+    """An N of 64 is left out, since row-major f32 weights are then packed as they are."""
+    case, steps = Matmul(types, f":{layout}:"), (1, 2, 17, 65, 2047, 2048)
+    for shape in ("{0}x4096:4096x640", "3x{0}:{0}x640", "3x4096:4096x{0}"):
+        sizes = [case.pd(cpu, shape.format(n), best).desc("scratchpad").size for n in steps]
+        assert sizes == sorted(sizes), shape
 
 
 def test_fine_groups_fall_to_floats_unless_the_sums_must_be_exact(cpu, best):
@@ -167,7 +178,10 @@ def at_the_end_of_a_page(memory):
 def test_no_kernel_reads_past_an_argument(cpu, stream, best, name):
     """It would end the process."""
     case, shapes = (
-        (MATMULS[name], ["1x136:136x128", "7x131:131x83", "7x8:8x1"])
+        (
+            MATMULS[name],
+            ["1x136:136x128", "7x131:131x83", "7x8:8x1", "18x136:136x128", "65x33:33x1"],
+        )
         if name in MATMULS
         else (REORDERS[name], ["70x67", "64x64", "1x3"])
     )

@@ -98,12 +98,6 @@ def elements(alignment: int, dtype: DataType) -> int:
     return max(1, 8 * alignment // dtype.bits)
 
 
-def flipped(operand: Operand) -> Operand:
-    """The same bytes, with the last two dims swapped."""
-    groups = operand.groups and (*operand.groups[:-2], operand.groups[-1], operand.groups[-2])
-    return Operand(operand.name, operand.desc.mT, groups)
-
-
 def padded(dims: Sequence[int], extents: Sequence[int], dtype: DataType, tag: Tag) -> MemoryDesc:
     """Dense matrices in a 2-D layout, with zeros from their dims up to `extents`."""
     whole = MemoryDesc((*dims[:-2], *extents), dtype, tag.take([*[None] * len(dims[:-2]), 0, 1]))

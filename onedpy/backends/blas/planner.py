@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import fields, replace
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import TypeVar
 
 from onedpy.backends.blas import batch, fusion
-from onedpy.backends.blas.gemm import A, B, D, Epilogue, Gemm, flipped
+from onedpy.backends.blas.gemm import A, B, D, Epilogue, Gemm
 from onedpy.backends.blas.mode import Mode, admissible, fits_s8
 from onedpy.backends.blas.staging import Shapes, Staging
 from onedpy.execution.implementation import (
@@ -25,7 +25,7 @@ from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import round_up
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives.epilogue import Correction, EltwiseStage
-from onedpy.primitives.operand import Operand, Quantized
+from onedpy.primitives.operand import Operand, Quantized, flipped
 from onedpy.primitives.problem import Matmul
 from onedpy.runtime.device import Device
 
@@ -125,7 +125,7 @@ class BlasMatmul(Implementation[Dev, Matmul]):
         """
         declared = self.declared
         if not mode.orders and (_is_column_major(declared) or _is_column_major(problem)):
-            declared, problem = _transposed(declared), _transposed(problem)
+            declared, problem = declared.transposed(), problem.transposed()
             mode = mode.swapped()
         shapes = _choose_shapes(mode, declared, problem)
         shape_dependent = _shape_dependent(mode, declared, problem) if self.is_runtime else ()
@@ -137,7 +137,7 @@ class BlasMatmul(Implementation[Dev, Matmul]):
             problem.batch if broadcasts_batch else None,
         )
 
-        tensors = _flip(problem.weights), problem.src
+        tensors = flipped(problem.weights), problem.src
         correction = None
         if mode.accumulator is DataType.s32:
             inputs, correction = self._stage_s8_inputs(staging, tensors)
@@ -182,7 +182,7 @@ class BlasMatmul(Implementation[Dev, Matmul]):
             src_sums=sums(B, A),
             weights_sums=sums(A, B),
             src_zero_points=zeros[B],
-            weights_zero_points=_flip(zeros[A]),
+            weights_zero_points=flipped(zeros[A]),
             src_shift=shifts[B],
             weights_shift=shifts[A],
         )
@@ -195,7 +195,7 @@ class BlasMatmul(Implementation[Dev, Matmul]):
         correction: Correction | None,
     ) -> None:
         """Multiply straight into dst if the library can do it all, or else into scratch."""
-        shapes, dst = staging.shapes, flipped(problem.dst.data)
+        shapes, dst = staging.shapes, problem.dst.data.mT
         n, m = shapes.extents(D, dst.dims)
         epilogues = fusion.prefixes(() if correction else problem.stages, problem.dst.data, (m, n))
         # A call may write dst's padding only if that leaves zeros there, as a plain integer product
@@ -265,7 +265,7 @@ def _choose_shapes(mode: Mode, declared: Matmul, problem: Matmul) -> Shapes:
         return fast
     # With few rows, reading the weights takes most of the time, so they are not copied to align
     # them.
-    weights = flipped(problem.weights.data)
+    weights = problem.weights.data.mT
     is_free = fast.view(A, weights) or not slow.view(A, weights)
     return fast if is_free and not declared.weights.desc.is_runtime else slow
 
@@ -278,7 +278,7 @@ def _shape_dependent(mode: Mode, declared: Matmul, problem: Matmul) -> set[int]:
     is_misaligned = any(
         slow.extents(role, operand.dims) != fast.extents(role, operand.dims)
         or (slow.view(role, operand) and not fast.view(role, operand))
-        for role, operand in enumerate((flipped(problem.weights.data), problem.src.data))
+        for role, operand in enumerate((problem.weights.data.mT, problem.src.data))
     )
     if fusion.may_become_dst(declared.stages, declared.dst.data):
         return roles | {D}
@@ -295,17 +295,3 @@ def _unpadded_result(accumulator: Operand) -> Operand:
 def _is_column_major(problem: Matmul) -> bool:
     strides = problem.dst.desc.strides
     return strides is not None and strides[-2] == 1 != strides[-1]
-
-
-def _transposed(problem: Matmul) -> Matmul:
-    """dstᵀ = weightsᵀ × srcᵀ, over the same bytes."""
-    src, weights, dst, *stages = map(_flip, (*problem.inputs, problem.dst, *problem.stages))
-    return replace(problem, src=weights, weights=src, dst=dst, stages=tuple(stages))
-
-
-def _flip(holder: Any) -> Any:
-    """An operand, a tensor or a stage, with the last two dims of every operand swapped."""
-    if holder is None or isinstance(holder, Operand):
-        return holder and flipped(holder)
-    parts = {field.name: getattr(holder, field.name) for field in fields(holder)}
-    return replace(holder, **{k: flipped(v) for k, v in parts.items() if isinstance(v, Operand)})

@@ -13,7 +13,6 @@ from onedpy.backends.blas.gemm import (
     Matrix,
     column_major,
     elements,
-    flipped,
     padded,
     tiled,
 )
@@ -74,7 +73,7 @@ class Shapes:
             return None
         if mode.orders:
             matrix = tiled(operand, rows, cols, mode.orders[role])
-        elif role != D and (matrix := column_major(flipped(operand), cols, rows, self.alignment)):
+        elif role != D and (matrix := column_major(operand.mT, cols, rows, self.alignment)):
             return self._if_dense(replace(matrix, transposed=role == A))
         elif role == D or not mode.k_major:
             matrix = self._if_dense(column_major(operand, rows, cols, self.alignment))

@@ -20,7 +20,11 @@ from onedpy.backends.cpu.kernels.attention import (
 from onedpy.backends.cpu.kernels.microkernel import Microkernel, emit_microkernel
 from onedpy.backends.cpu.kernels.panels import PANEL, WORD
 from onedpy.backends.cpu.kernels.tensor import LANES, Access, Fields
-from onedpy.backends.cpu.matmul import MEMORY_BOUND_ROWS, PRODUCTS_PER_THREAD, TASKS_PER_THREAD
+from onedpy.backends.cpu.matmul_tasks import (
+    MEMORY_BOUND_ROWS,
+    PRODUCTS_PER_THREAD,
+    TASKS_PER_THREAD,
+)
 from onedpy.backends.cpu.small import MAX_PRODUCTS, Small
 from onedpy.backends.cpu.steps import Compiled, Parallel, Recipe, useful_threads
 from onedpy.execution.implementation import Step, require

@@ -1,4 +1,4 @@
-"""Large f32 matmuls with nothing to fuse and no packed weights, where NumPy's BLAS is fastest."""
+"""Plain matmuls with nothing to fuse, where NumPy's BLAS is fastest: large f32 ones, and f64."""
 
 from __future__ import annotations
 
@@ -32,18 +32,21 @@ class NumpyMatmul(Implementation[Device, Matmul]):
         src, weights, dst = (t.data for t in (problem.src, problem.weights, problem.dst))
         is_bare = problem.operands == (src, weights, dst) and not problem.stages
         require(is_bare, "it has attributes, a bias or experts")
-        require(all(o.dtype is DataType.f32 for o in problem.operands), "it is not all f32")
+        types = {operand.dtype for operand in problem.operands}
+        require(types in ({DataType.f32}, {DataType.f64}), "it is not all f32, or all f64")
         require(all(o.desc.is_concrete for o in problem.operands), "it has 'any' or runtime dims")
-        require(min(problem.m, problem.n, problem.k) >= SMALLEST_DIM, "it is not large")
-        orientations = weights, Operand(weights.name, weights.desc.mT)
+        is_large = min(problem.m, problem.n, problem.k) >= SMALLEST_DIM
+        require(is_large or dst.dtype is DataType.f64, "it is not large")
         is_plain = src.has_plain_rows and dst.has_plain_rows
-        is_plain &= any(operand.has_plain_rows for operand in orientations)
+        is_plain &= weights.has_plain_rows or weights.mT.has_plain_rows
         is_plain &= not (src.desc.overlaps_itself or weights.desc.overlaps_itself)
         require(is_plain, "its layouts are not plain")
         is_ordered = problem.attr.deterministic or problem.attr.batch_invariant
         require(not is_ordered, "a BLAS orders its sums as it likes")
 
     def schedule(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
+        if problem.dst.dtype is DataType.f64:
+            return [NumpyGemm(self.device, problem, None)]
         compiled = MatmulBuilder(isa.available()[0], problem).step(scratch)
         return [NumpyGemm(self.device, problem, compiled)]
 
@@ -54,24 +57,26 @@ class NumpyGemm(Step):
 
     `compiled` runs in its place if an operand is misaligned, which would make NumPy copy it, or if
     onedpy's thread count is not the number of processors, since the BLAS would ignore that count.
+    There is no compiled kernel for f64.
     """
 
     device: Device
     problem: Matmul
-    compiled: Step
+    compiled: Step | None
 
     def prepare(self, *, wait: bool = True) -> None:
-        self.compiled.prepare()
+        if self.compiled:
+            self.compiled.prepare()
 
     def launches(self, addresses: Addresses) -> Sequence[Launch]:
         slots = {name: Address(name) for name in addresses}
-        compiled = link(self.device, self.compiled.launches(slots), tuple(slots), 0)
+        compiled = self.compiled and link(self.device, self.compiled.launches(slots), (*slots,), 0)
 
         def multiply(native: int, *values: int) -> None:
             at = dict(zip(slots, values, strict=True))
             src, weights, dst = (_view(o, at[o.name]) for o in self.problem.operands)
             is_aligned = all(array.flags.aligned for array in (src, weights, dst))
-            if not is_aligned or threads.get_num_threads() != threads.processors():
+            if compiled and not (is_aligned and threads.get_num_threads() == threads.processors()):
                 compiled.run(native, 0, *values)
                 return
             with np.errstate(all="ignore"):
@@ -81,5 +86,6 @@ class NumpyGemm(Step):
 
 
 def _view(operand: Operand, address: int) -> Array:
-    strides = [4 * axis.stride for axis in operand.desc.axes]
-    return host.array_at(address, operand.dims, strides, itemsize=4).view(np.float32)
+    size = operand.dtype.bits // 8
+    strides = [size * axis.stride for axis in operand.desc.axes]
+    return host.array_at(address, operand.dims, strides, itemsize=size).view(operand.dtype.numpy)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
-from onedpy.jit.code import F16, F32, F64, I8, I16, I32, Type, Value, integer, vector
+from onedpy.jit.code import F16, F32, F64, I8, I16, I32, Code, Type, Value, integer, vector
 from onedpy.jit.isa import AVX2, AVX512, PORTABLE
 from onedpy.memory.dtypes import DataType
 
@@ -16,6 +16,8 @@ SIGN, MAGNITUDE, INFINITY = -(1 << 31), (1 << 31) - 1, 0xFF << MANTISSA
 # Adding this to a float leaves the nearest integer in its low bits.
 ROUNDER = 1.5 * (1 << MANTISSA)
 SUBNORMAL_CLASS = 0x20  # This is the bit by which `vfpclassps` tests for subnormal numbers.
+
+Unpack: TypeAlias = Callable[[Value, int], Value]
 
 
 class Minifloat(NamedTuple):
@@ -34,6 +36,7 @@ _MINIFLOATS = {
     DataType.f8_e4m3fnuz: Minifloat(3, 8, 0x80, has_negative_zero=False),
     DataType.f4_e2m1: Minifloat(1, 1, None),
 }
+_LIKE_F16 = DataType.f16, DataType.f8_e5m2, DataType.f8_e4m3
 _F4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _NIBBLES: dict[DataType, Sequence[float]] = {
     DataType.u4: range(16),
@@ -72,18 +75,60 @@ def decode(raw: Value, dtype: DataType, element: Type = F32) -> Value:
     return _decode_minifloat(raw, dtype)
 
 
-def decode_element(words: Value, position: int, dtype: DataType, zero: Value | None) -> Value:
-    """One of the elements that are packed in each word, as f32, less its zero point."""
-    if dtype.bits > 4 or not dtype.is_integer or words.code.isa == AVX512:
-        value = decode(words.shift_in_zeros(position * dtype.bits), dtype)
+def unpacker(code: Code, dtype: DataType, zero: Value | None) -> Unpack:
+    """What gives the element at a position in each word, as f32, less its zero point.
+
+    LLVM merges the work that the positions of one vector of words have in common.
+    """
+    if dtype.bits == 4 and dtype.is_integer and code.isa != AVX512:
+        return _nibbles_as_mantissas(dtype, zero)
+
+    def unpack(words: Value, position: int) -> Value:
+        if dtype in _LIKE_F16 and code.isa in (AVX2, AVX512):
+            value = _through_f16(words, position, dtype)
+        else:
+            value = decode(words.shift_in_zeros(position * dtype.bits), dtype)
         return value if zero is None else value - zero
-    # Shifts and conversions compete with multiplies for execution ports. So the nibble is masked in
-    # place, and becomes the mantissa of a float whose exponent gives its lowest bit a weight of 1.
-    half, shift = words.shift_in_zeros(position // 4 * 16), position % 4 * 4
-    bias = -int(dtype.min)
-    biased = (half & (0xF << shift)) ^ ((BIAS + MANTISSA - shift) << MANTISSA | bias << shift)
-    base = float((1 << (MANTISSA - shift)) + bias)
-    return biased.view(F32) - (base if zero is None else zero + base)
+
+    return unpack
+
+
+def _nibbles_as_mantissas(dtype: DataType, zero: Value | None) -> Unpack:
+    """Shifts and conversions compete with multiplies for execution ports, and a mask does not.
+
+    So a nibble stays in place, below an exponent of all ones. One mask then keeps it, and the
+    exponent that gives its lowest bit a weight of 1.
+    """
+    bias, shifts = -int(dtype.min), range(0, 16, 4)
+    bases = [float((1 << (MANTISSA - shift)) + bias) for shift in shifts]
+    offsets = [base if zero is None else zero + base for base in bases]
+
+    def unpack(words: Value, position: int) -> Value:
+        half, place = divmod(position, len(shifts))
+        ones = (words ^ bias * 0x11111111).shift_in_zeros(half * 16) | INFINITY
+        mask = (BIAS + MANTISSA - shifts[place]) << MANTISSA | 0xF << shifts[place]
+        return (ones & mask).view(F32) - offsets[place]
+
+    return unpack
+
+
+def _through_f16(words: Value, position: int, dtype: DataType) -> Value:
+    """Make f16 of two vectors of elements at once, and let the processor convert each."""
+    code, lanes = words.code, words.lanes
+    halves = words.view(I16).shuffle([*range(0, 2 * lanes, 2), *range(1, 2 * lanes, 2)])
+    half, byte = divmod(position, 16 // dtype.bits)
+    if dtype is DataType.f8_e5m2:
+        halves = halves & -0x100 if byte else halves << 8
+    elif dtype is DataType.f8_e4m3:
+        # A signed byte times 128 has its fields where f16 has them, but its sign in two bits. The
+        # second is the exponent's top bit, which the carry of adding 128 leaves set only for NaN.
+        name = "avx512.pmaddubs.w.512" if code.isa == AVX512 else "avx2.pmadd.ub.sw"
+        factors = code.constants([128 * (i % 2 == byte) for i in range(4 * lanes)], I8)
+        halves = code.intrinsic(f"llvm.x86.{name}", halves.type, factors, halves.view(I8))
+        halves ^= (halves + 128) & 0x4000
+    value = halves.shuffle(range(half * lanes, (half + 1) * lanes)).view(F16).to(F32)
+    rebias = _MINIFLOATS[DataType.f16].bias - _MINIFLOATS[dtype].bias
+    return value * 2.0**rebias if rebias else value
 
 
 def _widen_bf16(raw: Value) -> Value:

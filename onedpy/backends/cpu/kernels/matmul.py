@@ -27,7 +27,8 @@ class Task:
     offsets: Tensor | None
     has_row_of_ones: bool
     folds: bool
-    scales_sums: bool  # Whether the kernels scale the integer sums of each piece.
+    scales_sums: bool  # Whether the kernels scale the sums of each piece.
+    in_place_rows: int  # With at most this many rows, unpacked weights are not gathered.
 
 
 def emit_task(task: Task) -> Code:
@@ -60,17 +61,22 @@ def emit_task(task: Task) -> Code:
     height = rows + int(task.has_row_of_ones)
 
     k_per_step = decoder.microkernel.k_per_step
-    block_length = decoder.microkernel.block_steps * k_per_step
+    block_length = decoder.microkernel.block_length
     k_bytes = PANEL * decoder.dtype.bits // 8  # The bytes of a panel for each element of K.
     src_bytes = WORD // k_per_step  # The same for a packed row of src.
     padded, segment = (field("K") + (LANES - 1)) & -LANES, field("segment")
 
+    panels = (stripe_columns + (PANEL - 1)) // PANEL
+
+    def parts_of(panel: Value) -> tuple[Value, Value, Value, Value]:
+        """A panel's first column, its column count, its sums and its totals."""
+        column, lines = first_column + panel * PANEL, panel * field("row_capacity")
+        buffers = all_sums.at(lines * PANEL_BYTES), all_totals.at(lines * TOTALS_PITCH)
+        return column, code.min(field("N") - column, PANEL), *buffers
+
     def multiply_panel(panel: Value, weights: Value, first: Value, stop: Value) -> None:
         """Multiply a range of K, for which a panel's packed weights start at `weights`."""
-        column = first_column + panel * PANEL
-        columns = code.min(field("N") - column, PANEL)
-        sums = all_sums.at(panel * field("row_capacity") * PANEL_BYTES)
-        totals = all_totals.at(panel * field("row_capacity") * TOTALS_PITCH)
+        column, columns, sums, totals = parts_of(panel)
 
         def multiply(k: Value, length: Value, a: Value, packed: Value) -> None:
             sizes = height, columns, length // k_per_step
@@ -111,20 +117,30 @@ def emit_task(task: Task) -> Code:
                 multiply(k, part, a.at(skip * src_bytes), weights.at((k - first) * k_bytes))
                 if task.folds:
                     fold(k, part)
-        with code.when(stop == padded):
-            call("epilogue", row, rows, column, columns, totals if task.folds else sums)
+
+    def gather_and_multiply() -> None:
+        for start in code.loop(0, padded, field("slab_length")):
+            stop = code.min(start + field("slab_length"), padded)
+            call("gather", row, start, stop - start, first_column, stripe_columns, gathered)
+            for panel in code.loop(0, panels):
+                multiply_panel(panel, gathered.at(panel * field("gathered_pitch")), start, stop)
+
+    def multiply_in_place() -> None:
+        call("in_place", row, rows, first_column, stripe_columns, src, all_sums, gathered)
 
     with code.when(rows > 0):
         if packed := task.packed:
-            index = [*row_index(code, row, len(packed.dims))[:-1], 0, first_column]
+            index = [*row_index(code, row, len(packed.dims))[:-1], code.index(0), first_column]
             weights = packed.address(code, packed.offset(code, index))
             multiply_panel(code.index(0), weights, code.index(0), padded)
+        elif task.in_place_rows:
+            is_low = field("row_capacity") <= task.in_place_rows
+            code.branch(is_low, multiply_in_place, gather_and_multiply)
         else:
-            for start in code.loop(0, padded, field("slab_length")):
-                stop = code.min(start + field("slab_length"), padded)
-                call("gather", row, start, stop - start, first_column, stripe_columns, gathered)
-                for panel in code.loop(0, (stripe_columns + (PANEL - 1)) // PANEL):
-                    multiply_panel(panel, gathered.at(panel * field("gathered_pitch")), start, stop)
+            gather_and_multiply()
+        for panel in code.loop(0, panels):
+            column, columns, sums, totals = parts_of(panel)
+            call("epilogue", row, rows, column, columns, totals if task.folds else sums)
     return code
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from onedpy.backends.cpu.kernels.panels import PANEL, PANEL_BYTES, WORD
-from onedpy.backends.cpu.kernels.pieces import Scaling, staged
+from onedpy.backends.cpu.kernels.pieces import START, Piece, Scaling, staged
 from onedpy.jit.code import (
     CACHE_LINE,
     F32,
@@ -80,8 +80,20 @@ class Microkernel:
         """The steps in a block of K: as many as keep a tile's weights in the L1 cache."""
         return 128 if self.tile_n == PANEL else 256
 
+    @property
+    def block_length(self) -> int:
+        """The elements of K in a block."""
+        return self.block_steps * self.k_per_step
+
     def zeros(self, code: Code, count: int) -> list[Value]:
         return [code.constant(0, self.element, self.isa.lanes)] * count
+
+    def start(self, piece: Piece, row: Value, height: int, vectors: int) -> list[Value]:
+        """The tile for a piece. Integers begin by undoing the decoder's shift of the weights."""
+        if not self.is_integer:
+            return self.zeros(row.code, height * vectors)
+        starts = (piece.by_row(START, row + i).splat(self.isa.lanes) for i in range(height))
+        return [start for start in starts for _ in range(vectors)]
 
     def multiply_row(
         self, steps: Iterable[tuple[Value, Sequence[Value]]], totals: Sequence[Value]
@@ -195,7 +207,7 @@ def emit_microkernel(microkernel: Microkernel, scaling: Scaling | None = None) -
             add_to_sums(code, c, tile, vectors, is_first)
             return cursors[0]
         for piece in staged(pieces, cursors):
-            (begin, end), tile = piece.steps, scaling.start(piece, row, height, vectors)
+            (begin, end), tile = piece.steps, microkernel.start(piece, row, height, vectors)
             operands = a.at(piece.plane + begin * WORD), b.at(begin * (width * WORD))
             multiply(tile, vectors, *operands, end - begin, cursors)
             scaling.settle(piece, row, column, tile, vectors, c)

@@ -60,6 +60,9 @@ class Pieces:
         """A bound on the pieces in `length` elements, and on the numbers that `rows` gives them."""
         return ceil_div(length, self.group) + ceil_div(length, LONGEST)
 
+    def staged_bytes(self, length: int) -> int:
+        return CACHE_LINE + self.most(length) * PIECE_BYTES
+
     def rows(self, records: Value, begin: Value) -> Value:
         """The first row's record for a piece."""
         number = begin // self.group + begin // LONGEST
@@ -84,8 +87,8 @@ def emit_stage(
         end = code.where(end == code.field("K"), start + length, end)  # It takes the padding too.
         record.at(BEGIN).store(((begin - start) & -unit) // k_per_step)
         record.at(END).store(((end - start + (unit - 1)) & -unit) // k_per_step)
+        record.at(PLANE).store(code.index(pieces.plane(begin)))
         if pieces.is_integer:
-            record.at(PLANE).store(code.index(pieces.plane(begin)))
             record.at(ROWS).store(pieces.rows(row_records, begin))
         for part, tensor in tensors.items():
             line = tensor.pinned(code, [*batches[part], begin, 0])
@@ -130,17 +133,14 @@ def staged(records: Value, carry: list[Value] | None = None) -> Iterator[Piece]:
 
 @dataclass(frozen=True)
 class Scaling:
-    """How a register tile of one piece's integer sums is scaled and added to the f32 sums."""
+    """How a register tile of one piece's sums is scaled and added to the f32 sums.
+
+    With float arithmetic, zero points and src's scales have been applied before.
+    """
 
     has_zero_points: bool
     has_scales: bool
     has_src_scales: bool
-
-    def start(self, piece: Piece, row: Value, height: int, vectors: int) -> list[Value]:
-        """The tile to accumulate into. It begins by undoing the decoder's shift of the weights."""
-        lanes = row.code.isa.lanes
-        starts = (piece.by_row(START, row + i).splat(lanes) for i in range(height))
-        return [start for start in starts for _ in range(vectors)]
 
     def settle(
         self, piece: Piece, row: Value, column: Value, tile: list[Value], vectors: int, sums: Value

@@ -66,7 +66,7 @@ def emit_pack(packing: SrcPacking) -> Code:
     code = Code(microkernel.isa, (I64, I64, POINTER, POINTER))
     first_row, rows, out, row_sums = code.arguments  # Records take the place of row sums.
     k_per_step, length = microkernel.k_per_step, code.field("K")
-    block, steps = microkernel.block_steps * k_per_step, packing.steps_per_word
+    block, steps = microkernel.block_length, packing.steps_per_word
     order = [
         word + step + i * steps
         for word in range(0, LANES, steps * k_per_step)

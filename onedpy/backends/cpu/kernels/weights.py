@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
@@ -10,7 +10,7 @@ from typing import TypeAlias
 from onedpy.backends.cpu.kernels import formats
 from onedpy.backends.cpu.kernels.microkernel import Microkernel, add_to_sums
 from onedpy.backends.cpu.kernels.panels import PANEL, PANEL_BYTES, WORD
-from onedpy.backends.cpu.kernels.pieces import SCALES, ZERO_POINTS, Scaling, staged
+from onedpy.backends.cpu.kernels.pieces import SCALES, ZERO_POINTS, Piece, Scaling, staged
 from onedpy.jit.code import CACHE_LINE, I16, I32, I64, POINTER, Code, Index, Value, vector
 from onedpy.memory.dtypes import DataType
 
@@ -62,11 +62,14 @@ class Decoder:
         is_unchanged = self.steps == 1 and not self.shift and not self.has_parameters
         return is_unchanged and self.microkernel.tile_n == PANEL
 
-    def _decode(self, words: Value, step: int, zero: Value | None, scale: Value | None) -> Value:
+    def _unpacker(self, code: Code, zero: Value | None, scale: Value | None) -> formats.Unpack:
+        if self.microkernel.is_integer:
+            return self._unpack_integers
+        unpack = formats.unpacker(code, self.dtype, zero)
+        return unpack if scale is None else lambda words, step: unpack(words, step) * scale
+
+    def _unpack_integers(self, words: Value, step: int) -> Value:
         bits = self.dtype.bits
-        if not self.microkernel.is_integer:
-            value = formats.decode_element(words, step, self.dtype, zero)
-            return value if scale is None else value * scale
         if self.microkernel.k_per_step == 4:
             words = words ^ (0x80808080 if bits == 8 else 0x88888888) if self.shift else words
             return words if bits == 8 else words.shift_in_zeros(step * bits) & 0x0F0F0F0F
@@ -76,26 +79,24 @@ class Decoder:
         return (halves.shift_in_zeros(step * bits) & int(self.dtype.max)).view(I32)
 
     def walk(
-        self,
-        panel: Value,
-        column: Value,
-        vectors: int,
-        bounds: tuple[Index, Value],
-        pieces: Value,
-        carry: list[Value],
+        self, panel: Value, column: Value, vectors: int, steps: Value | Piece, carry: list[Value]
     ) -> Walk:
-        """Emit a loop over a range of steps, or over the staged pieces if it applies parameters."""
+        """Emit a loop over a piece, or over a number of steps that need no parameters."""
         code, lanes = panel.code, self.microkernel.isa.lanes
-        zero_points: Sequence[Value | None] = [None] * vectors
-        scales = zero_points
+        zero_points, scales = (
+            steps.by_column(part, column, vectors, lanes)
+            if is_applied and isinstance(steps, Piece)
+            else [None] * vectors
+            for part, is_applied in ((ZERO_POINTS, self.has_zero_points), (SCALES, self.has_scales))
+        )
+        unpackers = [self._unpacker(code, *pair) for pair in zip(zero_points, scales, strict=True)]
 
         def load(step: Value) -> list[Value]:
             row = panel.at(step * (PANEL_BYTES // self.steps) + column * WORD)
             return [row.at(v * lanes * WORD).load(vector(I32, lanes)) for v in range(vectors)]
 
         def line(words: list[Value], step: int) -> list[Value]:
-            columns = zip(words, zero_points, scales, strict=True)
-            return [self._decode(word, step, zero, scale) for word, zero, scale in columns]
+            return [unpack(word, step) for unpack, word in zip(unpackers, words, strict=True)]
 
         def by_word(begin: Index, end: Value) -> Walk:
             for step in code.loop(begin, end, self.steps, carry):
@@ -108,23 +109,19 @@ class Decoder:
                 words = [word.shift_in_zeros(skipped) for word in load(step & -self.steps)]
                 yield step, [partial(line, words, 0)]
 
-        if not self.has_parameters:
-            yield from by_word(*bounds)
-            return
-        for piece in staged(pieces, carry):
-            begin, end = piece.steps
-            if self.has_zero_points:
-                zero_points = piece.by_column(ZERO_POINTS, column, vectors, lanes)
-            if self.has_scales:
-                scales = piece.by_column(SCALES, column, vectors, lanes)
-            if self.is_ragged:
-                first = code.min((begin + (self.steps - 1)) & -self.steps, end)
-                last = code.max(end & -self.steps, first)
-                yield from by_step(begin, first)
-                yield from by_word(first, last)
-                yield from by_step(last, end)
-            else:
-                yield from by_word(begin, end)
+        begin, end = steps.steps if isinstance(steps, Piece) else (code.index(0), steps)
+        if self.is_ragged:
+            first = code.min((begin + (self.steps - 1)) & -self.steps, end)
+            last = code.max(end & -self.steps, first)
+            yield from by_step(begin, first)
+            yield from by_word(first, last)
+            yield from by_step(last, end)
+        else:
+            yield from by_word(begin, end)
+
+    def parts(self, pieces: Value, steps: Value, carry: list[Value]) -> Iterable[Value | Piece]:
+        """What to walk in turn, to cover a block."""
+        return staged(pieces, carry) if self.has_parameters else [steps]
 
 
 def emit_expand(decoder: Decoder) -> Code:
@@ -135,10 +132,11 @@ def emit_expand(decoder: Decoder) -> Code:
     lanes, width = microkernel.isa.lanes, microkernel.tile_n
     for column in code.loop(0, columns, width):
         tile = expanded.at(column * steps * WORD)
-        for step, lines in decoder.walk(packed, column, width // lanes, (0, steps), pieces, []):
-            out = tile.at(step * (width * WORD))
-            for i, operand in enumerate(operand for line in lines for operand in line()):
-                out.at(i * lanes * WORD).store(operand)
+        for part in decoder.parts(pieces, steps, []):
+            for step, lines in decoder.walk(packed, column, width // lanes, part, []):
+                out = tile.at(step * (width * WORD))
+                for i, operand in enumerate(operand for line in lines for operand in line()):
+                    out.at(i * lanes * WORD).store(operand)
     return code
 
 
@@ -154,11 +152,11 @@ def emit_gemv(decoder: Decoder, scaling: Scaling | None) -> Code:
     following = packed.at(code.max(steps * (PANEL_BYTES // decoder.steps), GEMV_AHEAD))
 
     def multiply(
-        tile: list[Value], vectors: int, a: Value, column: Value, bounds: tuple[Index, Value]
+        tile: list[Value], vectors: int, a: Value, column: Value, part: Value | Piece
     ) -> None:
         size = vectors * isa.lanes * WORD
         ahead = following.at(column * WORD * steps // decoder.steps)
-        for step, lines in decoder.walk(packed, column, vectors, bounds, pieces, tile):
+        for step, lines in decoder.walk(packed, column, vectors, part, tile):
             for offset in range(0, size, CACHE_LINE):
                 ahead.at(step * (size // decoder.steps) + offset).prefetch(2)
             first = a.at(step * WORD)
@@ -177,12 +175,13 @@ def emit_gemv(decoder: Decoder, scaling: Scaling | None) -> Code:
             c, row = sums.at(column * WORD), code.index(0)
             if scaling:
                 for piece in staged(pieces):
-                    tile = scaling.start(piece, row, height, vectors)
-                    multiply(tile, vectors, src.at(piece.plane), column, piece.steps)
+                    tile = microkernel.start(piece, row, height, vectors)
+                    multiply(tile, vectors, src.at(piece.plane), column, piece)
                     scaling.settle(piece, row, column, tile, vectors, c)
             else:
                 tile = microkernel.zeros(code, height * vectors)
-                multiply(tile, vectors, src, column, (0, steps))
+                for part in decoder.parts(pieces, steps, tile):
+                    multiply(tile, vectors, src, column, part)
                 add_to_sums(code, c, tile, vectors, is_first)
 
     for height in range(1, GEMV_ROWS + 1):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onedpy.backends.blas.gemm import Matrix, batch_strides, column_major, flipped, tiled
+from onedpy.backends.blas.gemm import Matrix, batch_strides, column_major, tiled
 from onedpy.backends.nvidia.cublaslt.call import scalar
 from onedpy.backends.nvidia.cublaslt.library import CUDA_TYPES, Library, open_library
 from onedpy.backends.nvidia.device import CudaDevice
@@ -77,13 +77,13 @@ class TransformReorder(Implementation[CudaDevice, Elementwise]):
 
 def _matrices(plain: Operand, blocked: Operand) -> tuple[Matrix, Matrix, int] | None:
     """Both as batches of matrices, and their count; None if the plain one is no such batch."""
-    for turn in (lambda operand: operand, flipped):
-        rows, cols = turn(blocked).dims[-2:]
+    for flat, turned in ((plain, blocked), (plain.mT, blocked.mT)):
+        rows, cols = turned.dims[-2:]
         for order in ORDERS:
-            if tiles := tiled(turn(blocked), rows, cols, order):
-                if matrix := column_major(flipped(turn(plain)), cols, rows):
+            if tiles := tiled(turned, rows, cols, order):
+                if matrix := column_major(flat.mT, cols, rows):
                     matrix = replace(matrix, rows=rows, cols=cols, order="row")
-                matrix = matrix or column_major(turn(plain), rows, cols)
+                matrix = matrix or column_major(flat, rows, cols)
                 if not matrix or plain.desc.is_padded:
                     return None
                 batch = blocked.dims[0] if blocked.desc.rank == 3 else 1

@@ -1,0 +1,139 @@
+"""How a compiled matmul is cut into tasks, and the scratch that each of its threads needs."""
+
+from __future__ import annotations
+
+import math
+
+from onedpy.backends.cpu.kernels import pieces
+from onedpy.backends.cpu.kernels.gather import Contiguous
+from onedpy.backends.cpu.kernels.matmul import Task
+from onedpy.backends.cpu.kernels.microkernel import TILE_ROWS
+from onedpy.backends.cpu.kernels.panels import PANEL, PANEL_BYTES, WORD
+from onedpy.backends.cpu.kernels.rows import TOTALS_PITCH, SrcPacking
+from onedpy.backends.cpu.steps import useful_threads
+from onedpy.jit.code import CACHE_LINE
+from onedpy.memory.layout import ceil_div, round_up
+from onedpy.primitives.problem import Matmul
+from onedpy.runtime import threads
+
+BLOCK_ROWS = 144  # So many rows amortise the decoding of a block of weights.
+GATHERED_BLOCK_ROWS = 528  # So many amortise gathering the block as well.
+PACKED_SRC_BYTES = 4 << 20  # The limit for each thread, unless a single tile of rows needs more.
+SLAB_BYTES = 256 << 10  # So many bytes of gathered weights, or of a stripe's sums, stay in L2.
+STRIPE_ROWS = SLAB_BYTES // PANEL_BYTES
+STRIPE_PANELS = 32  # Longer runs of memory are read no faster.
+TASKS_PER_THREAD = 4
+PRODUCTS_PER_THREAD = 1 << 20  # Fewer products take less time than a hand-over to a thread.
+MEMORY_BOUND_ROWS = 16  # Fewer rows take about as long, since the weights must still be read.
+
+
+class TaskGrid:
+    """Blocks of rows by stripes of panels. It adds the numbers that describe them to `fields`."""
+
+    def __init__(
+        self,
+        problem: Matmul,
+        task: Task,
+        packing: SrcPacking,
+        contiguous: Contiguous | None,
+        fields: dict[str, int],
+    ) -> None:
+        self.problem, self.task, self.packing, self.fields = problem, task, packing, fields
+        microkernel = packing.microkernel
+        self.extra_rows = int(packing.has_row_of_ones)
+        self.panels = ceil_div(problem.n, PANEL)
+        self.blocks_of_k = ceil_div(problem.k, microkernel.block_length)
+        self.block_bytes = problem.weights.dtype.nbytes(microkernel.block_length * PANEL)
+        self.plane_row_bytes = self.blocks_of_k * microkernel.block_steps * WORD
+        self.row_bytes = self.plane_row_bytes * (
+            packing.records.pieces.planes if packing.records else 1
+        )
+        fitting = max(PACKED_SRC_BYTES // self.row_bytes // TILE_ROWS, 1) * TILE_ROWS
+        self.most_rows = min(fitting, BLOCK_ROWS if task.packed else GATHERED_BLOCK_ROWS)
+
+        self.all_rows, run_rows = _rows_and_run(problem)
+        products = max(self.all_rows, MEMORY_BOUND_ROWS) * self.panels * PANEL * problem.k
+        self.threads = useful_threads(products, PRODUCTS_PER_THREAD)
+        active = min(self.threads, threads.get_num_threads())
+        blocks = self._cut_rows(run_rows, active)
+        width = self._cut_columns(contiguous, ceil_div(active, blocks)) if contiguous else 1
+        fields.update(stripes=ceil_div(self.panels, width), stripe_columns=width * PANEL)
+        self.tasks = blocks * fields["stripes"]
+
+    def _cut_rows(self, run_rows: int, active: int) -> int:
+        """Size the blocks of rows, and count them."""
+        runs, extra = self.all_rows // run_rows, self.extra_rows
+        wanted = ceil_div(TASKS_PER_THREAD * active, runs * self.panels)
+        blocks = max(ceil_div(run_rows, self.most_rows - extra), wanted)
+        block_rows = min(round_up(ceil_div(run_rows, blocks) + extra, TILE_ROWS) - extra, run_rows)
+        blocks = ceil_div(run_rows, block_rows)
+        self.fields.update(
+            block_rows=block_rows,
+            run_rows=run_rows,
+            run_blocks=blocks,
+            row_capacity=block_rows + extra,
+            plane_bytes=(block_rows + extra) * self.plane_row_bytes,
+        )
+        if self.problem.offsets:  # Each expert that has rows may add a partial block.
+            blocks += min(self.problem.batch[0], run_rows)
+        return runs * blocks
+
+    def _cut_columns(self, contiguous: Contiguous, sharers: int) -> int:
+        """Shape the slab of unpacked weights, and return the panels of a stripe.
+
+        Stripes are as wide as they can be while `sharers` threads get equally many.
+        """
+        height, fitting = self.fields["row_capacity"], SLAB_BYTES // self.block_bytes
+        length, width = 1, fitting
+        if contiguous is Contiguous.COLUMNS:
+            length, width = min(fitting, self.blocks_of_k), 1
+        elif height <= self.task.in_place_rows:
+            width = STRIPE_PANELS
+        self.fields["slab_length"] = length * self.packing.microkernel.block_length
+        self.fields["gathered_pitch"] = length * self.block_bytes
+        width = min(width, STRIPE_PANELS, STRIPE_ROWS // height)
+        return ceil_div(self.panels, round_up(ceil_div(self.panels, width), sharers))
+
+    def lay_out_buffers(self, cuts: pieces.Pieces | None) -> int:
+        """Place the buffers, and return one thread's bytes.
+
+        Scratch must not shrink as a dim grows, and a block or a stripe may, so these are bounds.
+        They include a spare cache line, since a scratchpad may be misaligned.
+        """
+        task, packing, microkernel = self.task, self.packing, self.packing.microkernel
+        rows = sum_rows = min(self.all_rows + self.extra_rows, self.most_rows)
+        gathered = 0
+        if not task.packed:
+            sum_rows = min(rows * min(self.panels, STRIPE_PANELS), STRIPE_ROWS)
+            gathered = min(self.panels * self.blocks_of_k * self.block_bytes, SLAB_BYTES)
+        row_sums = ceil_div(self.problem.k, self.fields["segment"]) * WORD * packing.has_row_sums
+        if packing.records:
+            row_sums = packing.records.pieces.most(self.problem.k) * pieces.ROW_BYTES
+        buffers = {
+            "row_range": 16,
+            "src": rows * self.row_bytes,
+            "row_sums": rows * row_sums,
+            "gathered": gathered,
+            "pieces": cuts.staged_bytes(microkernel.block_length) if cuts else 0,
+            "expanded": 0 if task.decoder.is_identity else microkernel.block_steps * PANEL_BYTES,
+            "sums": sum_rows * PANEL_BYTES,
+            "totals": sum_rows * TOTALS_PITCH * task.folds,
+        }
+        size = 0
+        for name, length in buffers.items():
+            self.fields[f"{name}_at"] = size
+            size += round_up(length, CACHE_LINE)
+        self.fields["thread_bytes"] = size + CACHE_LINE
+        return size + CACHE_LINE
+
+
+def _rows_and_run(problem: Matmul) -> tuple[int, int]:
+    """The rows in all, and how many in a row share one matrix of weights."""
+    if problem.offsets:
+        return problem.m, problem.m
+    run = problem.m
+    for axis in reversed(range(len(problem.batch))):
+        if any(operand.varies(axis) for operand in problem.weights.operands):
+            break
+        run *= problem.batch[axis]
+    return problem.m * math.prod(problem.batch), run
