@@ -76,7 +76,8 @@ def as_uint4(x: Tensor) -> Tensor:
 
 
 def as_int4(x: Tensor) -> Tensor:
-    scale = (x.abs().amax(-1, keepdim=True) / 7).clamp(min=1e-30).bfloat16().float()
+    step = torch.maximum(-x.amin(-1, keepdim=True) / 8.5, x.amax(-1, keepdim=True) / 7.5)
+    scale = step.clamp(min=1e-30).bfloat16().float()
     return (x / scale).round().clamp(-8, 7) * scale
 
 
@@ -113,16 +114,18 @@ SIMULATIONS = {
     "w4a16": (lambda w: in_blocks(as_uint4, w, 1, 128), lambda x: x),
     "mxfp4": (lambda w: in_blocks(lambda b: as_e2m1(b, mx_scale(b, 2)), w, 1, 32), lambda x: x),
     "nvfp4": (lambda w: in_blocks(as_nvfp4, w, 1, 16), lambda x: x),
-    "w4a8": (lambda w: in_blocks(as_int4, w, 1, 128), as_int8),
+    "w4a8": (lambda w: in_blocks(as_int4, w, 1, 128), lambda x: in_blocks(as_int8, x, 1, 128)),
     "w4a8_fp8": (lambda w: in_blocks(as_int4, w, 1, 128), as_fp8),
     "fp8a16": (as_fp8, lambda x: x),
     "mxfp8": (lambda w: in_blocks(as_mxfp8, w, 1, 32), lambda x: x),
 }
 
 
-def simulated(module: nn.Module, scheme: str) -> nn.Module:
-    """An f32 copy whose linear layers round their weights and inputs as the scheme does."""
+def simulated(module: nn.Module, scheme: str, device: str | torch.device = "cpu") -> nn.Module:
+    """An f32 copy whose linear layers round weights and inputs as the scheme does on a device."""
     round_weights, round_input = SIMULATIONS[scheme]
+    if scheme == "w4a8" and torch.device(device).type != "cpu":
+        round_input = as_int8
     module = copy.deepcopy(module).float()
     for layer in module.modules():
         if isinstance(layer, nn.Linear):
@@ -184,7 +187,7 @@ def main() -> int:
             measured = expected = perplexity(model, text)
         else:
             variant = copy.deepcopy(model)
-            variant.model.layers = simulated(layers, scheme)
+            variant.model.layers = simulated(layers, scheme, model.device)
             expected = perplexity(variant, text)
             variant.model.layers = copy.deepcopy(layers)
             quantize_(

@@ -10,7 +10,7 @@ import other projects' checkpoints. `SCHEMES` is the tuple of the schemes' names
     w4a16           u4 weights with a scale and a zero point for each group; activations as given
     mxfp4           e2m1 weights with an e8m0 scale for each 32; activations as given
     nvfp4           e2m1 weights with an e4m3 scale for each 16, and one f32 scale; likewise
-    w4a8            s4 weights with a scale for each group, and activations as in w8a8
+    w4a8            s4 weights with a scale for each group, and s8 activations
     w4a8_fp8        the same weights, and activations as in fp8_rowwise
     fp8a16          e4m3 weights, and activations as given
     mxfp8           e4m3 weights with an e8m0 scale for each 32; activations as given

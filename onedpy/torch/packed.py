@@ -111,9 +111,15 @@ class Packing:
     @property
     def input_quantisation(self) -> tuple[object, ...] | None:
         """What is equal among layers that quantise an input alike, or None for a static scale."""
-        recipe = self._recipe
         is_static = "input_scale" in self.names
-        return None if is_static else (recipe.activations, recipe.activation_group_size)
+        return None if is_static else (self._recipe.activations, self._activation_group_size)
+
+    @property
+    def _activation_group_size(self) -> int | None:
+        """The CPU scales each group's integer sum anyway, so a scale for each group costs little."""
+        if self._recipe.activations == "s8" and self.device.type == "cpu":
+            return self.format.group_size
+        return self._recipe.activation_group_size
 
     def check(self, packed: Tensor) -> None:
         if (packed.dtype, packed.shape) != (torch.uint8, (self.size,)):
@@ -225,7 +231,7 @@ class Packing:
         if "input_scale" in self.names:
             zero_points = {tensor: od.ZeroPoints()} if "input_zero_point" in self.names else {}
             return {tensor: od.Scales()}, zero_points
-        size = self._recipe.activation_group_size
+        size = self._activation_group_size
         groups = (1, size) if size else None
         return {tensor: od.Scales(3 if groups else 1, groups=groups, dynamic=tensor == "dst")}, {}
 

@@ -65,11 +65,12 @@ def _round_into(stored: Stored, weight: Tensor, *, is_symmetric: bool) -> None:
     format, tensors = stored.format, stored.tensors
     engine, grid = PYTORCH.engine(weight), _grid(format)
     args = {"dst": tensors["qweight"], "dst_scales": tensors["scales"]}
-    is_dynamic = "zero_points" not in tensors
+    is_dynamic = format.recipe.weights not in ("u4", "s4")
     scales = {"dst": od.Scales(**grid, dtype=format.scale_dtype, dynamic=is_dynamic)}
     zero_points = {}
     if not is_dynamic:
-        _choose_ranges(stored, weight, is_symmetric=is_symmetric)
+        _choose_ranges(stored, weight, is_symmetric=is_symmetric or "zero_points" not in tensors)
+    if "zero_points" in tensors:
         zero_points["dst"] = od.ZeroPoints(**grid, dtype="u8")
         args["dst_zero_points"] = tensors["zero_points"]
     if "global_scale" in tensors:
@@ -96,9 +97,9 @@ def _execute(
 
 
 def _choose_ranges(stored: Stored, weight: Tensor, *, is_symmetric: bool) -> None:
-    """Set each group's scale and zero point, which map its values and 0 onto 4 bits."""
-    scales, zero_points = stored.tensors["scales"], stored.tensors["zero_points"]
-    group_size = min(stored.format.group_size or 0, weight.shape[1])
+    """Set each group's scale, and any zero point, which map its values and 0 onto 4 bits."""
+    scales, zero_points = stored.tensors["scales"], stored.tensors.get("zero_points")
+    group_size = min(stored.format.group_size or weight.shape[1], weight.shape[1])
     padded = torch.nn.functional.pad(weight, (0, -weight.shape[1] % group_size))
     low, high = padded.reshape(len(weight), -1, group_size).aminmax(dim=2)
     low, high = low.float().clamp(max=0), high.float().clamp(min=0)
@@ -108,6 +109,8 @@ def _choose_ranges(stored: Stored, weight: Tensor, *, is_symmetric: bool) -> Non
         step = (high - low) / LARGEST_NIBBLE
     least = max(od.DataType.of(scales.dtype).tiny, torch.finfo(torch.float32).tiny)
     scales.copy_(step.clamp(least, torch.finfo(scales.dtype).max))
+    if zero_points is None:
+        return
     if is_symmetric:
         zero_points.fill_(MIDDLE_NIBBLE)
     else:

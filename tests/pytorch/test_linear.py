@@ -33,7 +33,7 @@ ONE_OF_EACH_KIND = ("w8a8", "w4a16")
 def reference(linear, scheme, x):
     """On the CPU, since PyTorch's CUDA kernels divide by a number through its reciprocal."""
     with torch.no_grad():
-        return simulated(copy.deepcopy(linear).cpu(), scheme)(x.cpu().float())
+        return simulated(copy.deepcopy(linear).cpu(), scheme, x.device)(x.cpu().float())
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
