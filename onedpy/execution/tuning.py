@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from onedpy.errors import BackendError
+from onedpy.errors import BackendError, InvalidArgument
 from onedpy.execution.implementation import Decline, max_workspace
 from onedpy.execution.primitive import Primitive
 from onedpy.execution.resolved import ResolvedOperation, candidates
@@ -75,6 +76,8 @@ def _fits_scratchpad(resolved: ResolvedOperation, default: ResolvedOperation) ->
 
 
 def _race(engine: Engine, entries: Mapping[str, ResolvedOperation]) -> str:
+    if threading.get_ident() in engine.device.recording_threads:
+        raise InvalidArgument("tuning runs kernels, so create(tune=True) before stream.capture()")
     default = next(iter(entries.values()))
     with ThreadPoolExecutor() as pool:  # compiling takes far longer than timing does
         list(pool.map(lambda resolved: resolved.prepare(), entries.values()))

@@ -116,7 +116,7 @@ class Packing:
 
     @property
     def _activation_group_size(self) -> int | None:
-        """The CPU scales each group's integer sum anyway, so a scale for each group costs little."""
+        """The CPU scales each group's integer sum anyway, so src's groups cost little."""
         if self._recipe.activations == "s8" and self.device.type == "cpu":
             return self.format.group_size
         return self._recipe.activation_group_size

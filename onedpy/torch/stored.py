@@ -48,8 +48,11 @@ class Format:
         if not self.recipe.is_group_size_free and size != usual:
             has = f"a group_size of {usual}" if usual else "no group_size"
             raise od.InvalidArgument(f"{self.scheme} has {has}, not {size!r}")
-        if not (isinstance(size, int) and size > 0):
-            raise od.InvalidArgument(f"group_size must be a positive integer, not {size!r}")
+        if type(size) is not int or size <= 0:
+            raise od.InvalidArgument(
+                f"group_size must be a positive integer, not {size!r}. For one group to each "
+                "output, give a size of at least the number of inputs"
+            )
 
     @classmethod
     def of(
@@ -61,8 +64,8 @@ class Format:
         fastest with those in the activations' type.
         """
         recipe, wanted = scheme_named(scheme), od.DataType.of(dtype).value
-        if isinstance(group_size, numbers.Integral):  # The JSON header needs a plain int.
-            group_size = int(group_size)
+        if isinstance(group_size, numbers.Integral) and not isinstance(group_size, bool):
+            group_size = int(group_size)  # The JSON header needs a plain int.
         group_size = recipe.group_size if group_size is None else group_size
         is_wanted = group_size and wanted in recipe.scales and wanted != "f32"
         return cls(scheme, k, n, group_size, wanted if is_wanted else recipe.scales[0])

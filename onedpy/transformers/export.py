@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import re
 from collections import defaultdict
@@ -22,6 +23,10 @@ from onedpy.transformers.originals import Inexpressible, Matrix, in_original_nam
 MISREAD_IN_EXPERTS = ("nvfp4", "mxfp8")
 """transformers drops the global scale of an expert in the first, and takes the second's exponents
 for scales."""
+SMALLEST_USUAL_GROUP = 16
+"""In smaller groups, the scales make a file notably larger."""
+
+_log = logging.getLogger(__name__)
 
 
 def as_compressed_tensors(
@@ -114,7 +119,16 @@ def _group_size(batch: list[Matrix]) -> int | None:
         return size
     if not format.recipe.is_group_size_free:
         raise Inexpressible(f"{batch[0].names[0]} has a partial group in {format.scheme}")
-    return None if max(widths) < size else math.gcd(size, *widths)
+    if max(widths) < size:
+        return None
+    if (written := math.gcd(size, *widths)) < SMALLEST_USUAL_GROUP:
+        _log.warning(
+            "%s is saved with a scale for each %d of its inputs, since compressed-tensors has no "
+            "partial groups. A group_size that divides its inputs gives a smaller file",
+            batch[0].names[0],
+            written,
+        )
+    return written
 
 
 def _config(groups: dict[str, list[Matrix]], ignored: list[str]) -> dict[str, Any]:

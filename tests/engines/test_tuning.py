@@ -131,3 +131,10 @@ def test_no_winner_outgrows_the_users_scratchpad(new_race):
     assert hungry.desc("scratchpad").size > race.pd.desc("scratchpad").size
     race.fast = {hungry.impl}
     race.trial.run(race.pd, race.pd.create(tune=True))
+
+
+def test_tuning_within_a_capture_is_refused_by_name(new_race, cpu):
+    race = new_race()
+    with pytest.raises(od.InvalidArgument, match="tune=True"), od.Stream(cpu).capture():
+        race.winner()
+    assert not race.ran

@@ -121,3 +121,9 @@ def test_a_configuration_beside_the_models_may_have_a_byte_order_mark(tmp_path):
     sidecar.write_text(json.dumps(config)[:-1])
     with pytest.raises(od.InvalidArgument, match=r"quantize_config\.json is no JSON object"):
         from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(("group_size", "is_large"), [(32, False), (31, True)])
+def test_saving_says_when_repeated_scales_make_a_file_large(group_size, is_large, tmp_path, caplog):
+    saved(quantized(make("qwen2"), "w4a16", group_size=group_size), tmp_path)
+    assert ("a scale for each 1 of its inputs" in caplog.text) == is_large

@@ -95,6 +95,8 @@ def test_group_size(size, groups):
         ({"scheme": "int8"}, "not one of w8a8"),
         ({"scheme": "w8a8", "group_size": 64}, "has no group_size"),
         ({"scheme": "w4a16", "group_size": 0}, "positive"),
+        ({"scheme": "w4a16", "group_size": True}, "positive"),
+        ({"scheme": "w4a16", "group_size": -1}, "at least the number of inputs"),
         ({"scheme": "w8a8", "fuse": MLP, "filter": lambda name, _: name != "2"}, "1: .*SiLU"),
         ({"scheme": "w8a8", "fuse": nn.Sequential}, "3: .* must hold gate_proj"),
         ({"scheme": "w8a8", "fuse": True}, "fuse must be"),
