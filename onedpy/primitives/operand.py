@@ -44,6 +44,15 @@ class Operand:
         return strides[-1] == 1 or not self.varies(-1)
 
     @property
+    def has_blas_layout(self) -> bool:
+        """Whether each of its matrices is row-major or column-major. Batches may be broadcast."""
+
+        def is_row_major(x: Operand) -> bool:
+            return x.has_plain_rows and (not x.varies(-2) or x.desc.axes[-2].stride >= x.dims[-1])
+
+        return is_row_major(self) or is_row_major(self.mT)
+
+    @property
     def mT(self) -> Operand:
         """The same bytes, with the last two dims swapped."""
         groups = self.groups and (*self.groups[:-2], self.groups[-1], self.groups[-2])

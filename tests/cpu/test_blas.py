@@ -24,11 +24,19 @@ def test_strides_transposes_and_batches(cpu, calls):
     assert len(calls) == 1
 
 
-@pytest.mark.parametrize("layouts", [":ab:", ":ba:"])
+@pytest.mark.parametrize("layouts", [":ab:", ":ba:", "ba:ab:ba"])
 def test_f64_of_any_size_is_multiplied_where_it_lies(cpu, layouts):
     case = Matmul("f64:f64:f64", layouts)
     assert case.pd(cpu, "1x200:200x200").impl == "cpu:blas"
     check(cpu, case, "1x200:200x200", "200x200:200x1")
+
+
+def test_f64_weights_that_batches_share_by_a_stride_of_zero(cpu, calls):
+    rng = np.random.default_rng(0)
+    src, weights = rng.standard_normal((3, 2, 200)), rng.standard_normal((200, 200))
+    got = od.matmul(src, np.broadcast_to(weights, (3, 200, 200)))
+    assert len(calls) == 1
+    np.testing.assert_allclose(got, src @ weights, atol=1e-12)
 
 
 def test_a_thread_count_is_honoured(cpu, calls):

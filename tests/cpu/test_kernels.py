@@ -34,6 +34,7 @@ MATMULS = {
         zero_points={"src": row_groups(96, "s8"), "weights": groups(48, "u4")},
     ),
     "u8 × s4": Matmul("u8:s4:s32", ":ba:"),
+    "f32 × u4 plain": Matmul("f32:u4:f32", scales={"weights": groups(32)}),
     "GPTQ": Matmul(
         "f16:u4:f16",
         ":Ab8a:",
@@ -81,6 +82,19 @@ def test_unpacked_weights_that_span_several_slabs(cpu, impl, types, layout):
     k, n = (70, 2210) if layout == "ab" else (8402, 70)
     case = Matmul(f"{types}:f32", f":{layout}:", runtime="M")
     check(cpu, case, *(f"{m}x{k}:{k}x{n}" for m in (1, 4, 16, 17)), impl=impl)
+
+
+@pytest.mark.parametrize("layout", ["abc", "acb", "bac"])
+def test_lines_of_4_bit_weights_that_start_within_a_byte(cpu, impl, layout):
+    case = Matmul("s8:s4:s32", f":{layout}:")
+    check(cpu, case, "3x2x301:3x301x131", "3x9x256:3x256x129", "3x1x257:3x257x128", impl=impl)
+
+
+def test_batches_share_weights_by_a_stride_of_zero(cpu):
+    rng = np.random.default_rng(0)
+    src, weights = (rng.integers(-9, 9, shape).astype("f4") for shape in ((7, 3, 200), (200, 200)))
+    got = od.matmul(src, np.broadcast_to(weights, (7, 200, 200)))
+    np.testing.assert_array_equal(got, src @ weights)
 
 
 @pytest.mark.parametrize("name", ["f32", "zero points", "GPTQ", "w4a8 in groups of 100", "MXFP8"])

@@ -155,6 +155,19 @@ def test_the_scratchpad_does_not_shrink_as_a_dim_grows(cpu, best, types, layout)
         assert sizes == sorted(sizes), shape
 
 
+def test_a_users_scratchpad_also_serves_the_ms_that_are_not_transposed(cpu, best):
+    case = Matmul("f32:f32:f32", options={"scratchpad": "user"})
+    pds = [case.pd(cpu, f"{m}x4096:4096x2", best) for m in (1, 63, 64, 500)]
+    sizes = [pd.desc("scratchpad").size for pd in pds]
+    assert sizes == sorted(sizes)
+
+
+@pytest.mark.parametrize("name", ["f32", "w4a8", "w4a8 in groups of 100", "s8 × u4 in groups"])
+def test_a_thread_needs_at_most_6_mb_of_scratch(cpu, best, name):
+    size = MATMULS[name].pd(cpu, "4096x65536:65536x4096", best).desc("scratchpad").size
+    assert size <= max(threads.processors(), od.get_num_threads()) * 6 << 20
+
+
 def test_fine_groups_fall_to_floats_unless_the_sums_must_be_exact(cpu, best):
     fine = {"weights": Param((0, 1), None, (4, 1))}
     assert Matmul("s8:s8:f32", scales=fine).pd(cpu, "99x99:99x99").impl == best
@@ -177,14 +190,11 @@ def at_the_end_of_a_page(memory):
 @pytest.mark.parametrize("name", [*MATMULS, *REORDERS])
 def test_no_kernel_reads_past_an_argument(cpu, stream, best, name):
     """It would end the process."""
-    case, shapes = (
-        (
-            MATMULS[name],
-            ["1x136:136x128", "7x131:131x83", "7x8:8x1", "18x136:136x128", "65x33:33x1"],
-        )
-        if name in MATMULS
-        else (REORDERS[name], ["70x67", "64x64", "1x3"])
-    )
+    if name in MATMULS:
+        sizes = (1, 136, 128), (7, 131, 83), (1, 128, 65), (7, 8, 1), (18, 136, 128), (65, 33, 1)
+        case, shapes = MATMULS[name], [f"{m}x{k}:{k}x{n}" for m, k, n in sizes]
+    else:
+        case, shapes = REORDERS[name], ["70x67", "64x64", "1x3"]
     for shape in shapes:
         trial = Trial(cpu, case, shape)
         pd = trial.pd(best)

@@ -37,9 +37,9 @@ class NumpyMatmul(Implementation[Device, Matmul]):
         require(all(o.desc.is_concrete for o in problem.operands), "it has 'any' or runtime dims")
         is_large = min(problem.m, problem.n, problem.k) >= SMALLEST_DIM
         require(is_large or dst.dtype is DataType.f64, "it is not large")
-        is_plain = src.has_plain_rows and dst.has_plain_rows
-        is_plain &= weights.has_plain_rows or weights.mT.has_plain_rows
-        is_plain &= not (src.desc.overlaps_itself or weights.desc.overlaps_itself)
+        is_plain = all(operand.has_blas_layout for operand in problem.operands)
+        if dst.dtype is DataType.f32:  # The compiled kernel must be able to stand in.
+            is_plain &= src.has_plain_rows and dst.has_plain_rows
         require(is_plain, "its layouts are not plain")
         is_ordered = problem.attr.deterministic or problem.attr.batch_invariant
         require(not is_ordered, "a BLAS orders its sums as it likes")

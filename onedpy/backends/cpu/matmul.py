@@ -27,6 +27,7 @@ from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.problem import Arithmetic, Elementwise, Matmul
 
 SCALED_SUM_GROUP = 32  # In such groups, it is faster to scale the sum than each float weight.
+TRANSPOSED_K = 128  # With a shorter K, transposing dst back costs more than the product saves.
 LONGEST_SEGMENT = 1 << 15  # A sum of so many products of 255 × 255 still fits 32 bits.
 
 
@@ -35,13 +36,22 @@ class CompiledMatmul(Compiled[Matmul]):
         return packed_layout(operand) if operand.name == "weights" else super().layout(operand)
 
     def schedule(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
+        if not self._is_better_transposed():
+            return self._with_reorders(problem, scratch)
+        steps = self._with_reorders(problem.transposed(), scratch)
+        if problem.attr.scratchpad == "user":
+            # A user's scratchpad must also serve a smaller M, which is not transposed.
+            untransposed = Scratchpad()
+            self._with_reorders(problem, untransposed)
+            scratch.book("spare", max(untransposed.size - scratch.size, 0))
+        return steps
+
+    def _with_reorders(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
         """The matmul, with a reorder before or after it where one is needed.
 
         The kernel needs contiguous rows of src and dst, and no two tasks may write to one byte. It
         cannot compute dynamic scales, since their groups span panels.
         """
-        if self._is_better_transposed():
-            problem = problem.transposed()
         before: list[Step] = []
         after: list[Step] = []
         if not (src := problem.src.data).has_plain_rows:
@@ -58,7 +68,8 @@ class CompiledMatmul(Compiled[Matmul]):
         problem = self.declared
         if problem.offsets or problem.attr.batch_invariant or problem.dst.desc.is_runtime:
             return False
-        return problem.n <= weights.GEMV_ROWS and problem.m >= PANEL
+        most_vectors = weights.GEMV_ROWS if problem.k >= TRANSPOSED_K else 1
+        return problem.n <= most_vectors and problem.m >= PANEL
 
 
 def _groups_along_k(tensor: Quantized, axis: int) -> list[int]:
@@ -90,7 +101,9 @@ class MatmulBuilder:
         if not problem.is_integer and not src.zero_points and self.group >= LANES:
             self.cuts = pieces.Pieces(self.group, is_integer=True)
             self.scaling = pieces.Scaling(
-                *map(bool, (stored.zero_points, stored.scales, src.scales))
+                has_zero_points=bool(stored.zero_points),
+                has_scales=bool(stored.scales),
+                has_src_scales=bool(src.scales),
             )
         elif self.group % LANES:
             require(not problem.is_integer, f"zero points change within {LANES} elements of K")
@@ -106,7 +119,7 @@ class MatmulBuilder:
         group = math.gcd(*_groups_along_k(stored, -2)) or pieces.LONGEST
         self.cuts = pieces.Pieces(group, is_integer=False)
         if stored.scales and group % SCALED_SUM_GROUP == 0:
-            self.scaling = pieces.Scaling(False, has_scales=True, has_src_scales=False)
+            self.scaling = pieces.Scaling(has_scales=True)
         return replace(
             decoder,
             has_zero_points=bool(stored.zero_points),
@@ -128,10 +141,10 @@ class MatmulBuilder:
             self.decoder,
             None if gathering else self.fields.tensor(data),
             self.fields.optional(problem.offsets),
-            packing.has_row_of_ones,
-            folding is not None,
-            self.scaling is not None,
-            self._add_in_place() if gathering else 0,
+            has_row_of_ones=packing.has_row_of_ones,
+            folds=folding is not None,
+            scales_sums=self.scaling is not None,
+            in_place_rows=self._add_in_place() if gathering else 0,
         )
         contiguous = gathering.contiguous if gathering else None
         grid = TaskGrid(problem, task, packing, contiguous, self.fields)
@@ -165,10 +178,10 @@ class MatmulBuilder:
             self.microkernel,
             self.fields.tensor(src.data),
             self.fields.stages(() if is_integer else epilogue.dequantization(src)),
-            self.decoder.steps if is_integer else 1,
-            bool(folding and folding.has_row_sums),
-            bool(folding and folding.src_zero_points),
-            records,
+            steps_per_word=self.decoder.steps if is_integer else 1,
+            has_row_sums=bool(folding and folding.has_row_sums),
+            has_row_of_ones=bool(folding and folding.src_zero_points),
+            records=records,
         )
         self.callees["pack"] = rows.emit_pack, packing
         return packing

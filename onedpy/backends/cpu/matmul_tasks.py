@@ -12,7 +12,8 @@ from onedpy.backends.cpu.kernels.panels import PANEL, PANEL_BYTES, WORD
 from onedpy.backends.cpu.kernels.rows import TOTALS_PITCH, SrcPacking
 from onedpy.backends.cpu.steps import useful_threads
 from onedpy.jit.code import CACHE_LINE
-from onedpy.memory.layout import ceil_div, round_up
+from onedpy.memory.layout import Axis, ceil_div, round_up
+from onedpy.primitives.operand import Operand
 from onedpy.primitives.problem import Matmul
 from onedpy.runtime import threads
 
@@ -45,10 +46,15 @@ class TaskGrid:
         self.blocks_of_k = ceil_div(problem.k, microkernel.block_length)
         self.block_bytes = problem.weights.dtype.nbytes(microkernel.block_length * PANEL)
         self.plane_row_bytes = self.blocks_of_k * microkernel.block_steps * WORD
-        self.row_bytes = self.plane_row_bytes * (
-            packing.records.pieces.planes if packing.records else 1
-        )
-        fitting = max(PACKED_SRC_BYTES // self.row_bytes // TILE_ROWS, 1) * TILE_ROWS
+        if records := packing.records:
+            self.row_bytes = self.plane_row_bytes * records.pieces.planes
+            self.row_sums_bytes = records.pieces.most(problem.k) * pieces.ROW_BYTES
+        else:
+            self.row_bytes = self.plane_row_bytes
+            segments = ceil_div(problem.k, fields["segment"])
+            self.row_sums_bytes = segments * WORD * packing.has_row_sums
+        fitting = PACKED_SRC_BYTES // (self.row_bytes + self.row_sums_bytes)
+        fitting = max(fitting // TILE_ROWS, 1) * TILE_ROWS
         self.most_rows = min(fitting, BLOCK_ROWS if task.packed else GATHERED_BLOCK_ROWS)
 
         self.all_rows, run_rows = _rows_and_run(problem)
@@ -100,19 +106,16 @@ class TaskGrid:
         Scratch must not shrink as a dim grows, and a block or a stripe may, so these are bounds.
         They include a spare cache line, since a scratchpad may be misaligned.
         """
-        task, packing, microkernel = self.task, self.packing, self.packing.microkernel
+        task, microkernel = self.task, self.packing.microkernel
         rows = sum_rows = min(self.all_rows + self.extra_rows, self.most_rows)
         gathered = 0
         if not task.packed:
             sum_rows = min(rows * min(self.panels, STRIPE_PANELS), STRIPE_ROWS)
             gathered = min(self.panels * self.blocks_of_k * self.block_bytes, SLAB_BYTES)
-        row_sums = ceil_div(self.problem.k, self.fields["segment"]) * WORD * packing.has_row_sums
-        if packing.records:
-            row_sums = packing.records.pieces.most(self.problem.k) * pieces.ROW_BYTES
         buffers = {
             "row_range": 16,
             "src": rows * self.row_bytes,
-            "row_sums": rows * row_sums,
+            "row_sums": rows * self.row_sums_bytes,
             "gathered": gathered,
             "pieces": cuts.staged_bytes(microkernel.block_length) if cuts else 0,
             "expanded": 0 if task.decoder.is_identity else microkernel.block_steps * PANEL_BYTES,
@@ -133,7 +136,12 @@ def _rows_and_run(problem: Matmul) -> tuple[int, int]:
         return problem.m, problem.m
     run = problem.m
     for axis in reversed(range(len(problem.batch))):
-        if any(operand.varies(axis) for operand in problem.weights.operands):
+        if not all(_is_shared(operand, axis) for operand in problem.weights.operands):
             break
         run *= problem.batch[axis]
     return problem.m * math.prod(problem.batch), run
+
+
+def _is_shared(operand: Operand, axis: int) -> bool:
+    """Whether an operand is broadcast along an axis, by a dim of 1 or by a stride of 0."""
+    return not operand.varies(axis) or operand.desc.axes[axis] == Axis(0)

@@ -11,7 +11,7 @@ import numpy as np
 
 from onedpy.execution.implementation import Implementation, PythonStep, Step, require
 from onedpy.memory import host
-from onedpy.memory.dtypes import Array, convert
+from onedpy.memory.dtypes import Array, DataType, convert
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives import epilogue
 from onedpy.primitives.indexing import Scatter
@@ -152,8 +152,12 @@ def reorder(problem: Elementwise, run: Evaluation) -> None:
 
 
 def matmul(problem: Matmul, run: Evaluation) -> None:
-    # f64 holds integer sums exactly, and unlike NumPy's integers it has a BLAS.
-    src, weights = (run.dequantize(tensor, np.float64) for tensor in problem.inputs)
+    def in_f64(tensor: Quantized) -> Array:
+        """f64 holds integer sums exactly, and unlike NumPy's integers it has a BLAS."""
+        is_ready = tensor.is_bare and tensor.dtype is DataType.f64 and tensor.data.has_blas_layout
+        return run.read(tensor.data) if is_ready else run.dequantize(tensor, np.float64)
+
+    src, weights = map(in_f64, problem.inputs)
 
     def product(a: Array, b: Array) -> Array:
         if problem.attr.batch_invariant:  # A BLAS orders its sums by the shape, so go row by row.

@@ -70,7 +70,7 @@ def attention(problem: Attention, run: Evaluation) -> None:
             end = np.clip(positions.max() + 1, 0, length) if problem.causal else length
             k, v = (tensor[b, h // problem.group, :end] for tensor in (key, value))
             scores = problem.score(run.math, query[b, h, rows] @ k.T)
-            scores += mask[b, h, rows, :end].astype(np.float64)
+            scores += mask[b, h, rows, :end].astype(run.dtype)
             if problem.causal:
                 behind = positions - np.arange(end)
                 scores[(behind < 0) | (behind >= (problem.window or np.inf))] = -np.inf

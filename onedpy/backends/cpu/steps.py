@@ -13,7 +13,7 @@ from onedpy.jit import isa
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import ceil_div
-from onedpy.primitives.problem import Problem
+from onedpy.primitives.problem import Arithmetic, Problem
 from onedpy.runtime import threads
 from onedpy.runtime.device import Device
 from onedpy.runtime.launch import Block, Launch, Word
@@ -38,9 +38,10 @@ class Compiled(Implementation[Device, P]):
     def __init__(self, device: Device, problem: P) -> None:
         super().__init__(device, problem)
         require(self.isa in isa.available(), "this processor does not have its instructions")
-        # Scales and other operands in f64 are rounded to f32 as they are read.
-        tensors = (*(tensor.data for tensor in problem.inputs), *problem.outputs)
-        require(all(o.dtype is not DataType.f64 for o in tensors), "f64 is left to NumPy")
+        # Where the arithmetic is f32, scales, masks and their like may be f64, and are rounded.
+        writes_f64 = any(output.dtype is DataType.f64 for output in problem.outputs)
+        is_double = problem.arithmetic is Arithmetic.DOUBLE or writes_f64
+        require(not is_double, "f64 is left to NumPy")
 
     @classmethod
     def for_each_isa(cls) -> tuple[type[Any], ...]:

@@ -11,6 +11,8 @@ from onedpy.cli.reference.formats import Array, Format
 from onedpy.cli.reference.interval import Interval
 from onedpy.cli.reference.tolerance import ULP, Tolerance
 
+MAIN_TENSORS = {"src", "src_1", "weights", "query", "key", "value", "residual", "factors", "dst"}
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -81,8 +83,8 @@ class Pipeline:
 
     @property
     def is_double(self) -> bool:
-        """Whether a tensor is f64, so that the primitive computes in f64."""
-        return any(format_.name == "f64" for format_ in self.formats.values())
+        """Whether a main tensor is f64, so that the primitive computes in f64."""
+        return any(self.formats[name].name == "f64" for name in MAIN_TENSORS & self.formats.keys())
 
     @property
     def ulp(self) -> float:

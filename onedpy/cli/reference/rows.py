@@ -83,8 +83,7 @@ def reduction(
 
 def _as_held(pipeline: Pipeline, number: float) -> float:
     """A parameter in the type that the primitive computes in."""
-    is_double = any(pipeline.formats[name].name == "f64" for name in ("src", "dst"))
-    return number if is_double else float(F32.convert(number))
+    return number if pipeline.is_double else float(F32.convert(number))
 
 
 def _reduced(x: Interval, axes: tuple[int, ...], join: np.ufunc, identity: float) -> Interval:

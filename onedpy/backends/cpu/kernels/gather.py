@@ -6,8 +6,10 @@ in which the weights are contiguous, since memory is fast only for long runs.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from operator import methodcaller
 
 from onedpy.backends.cpu.kernels.panels import PANEL, PANEL_BYTES, WORD
 from onedpy.backends.cpu.kernels.tensor import (
@@ -42,6 +44,7 @@ class Gathering:
     weights: Tensor
     contiguous: Contiguous
     words: Tensor | None = None
+    is_skewed: bool = False  # Whether a run of 4-bit weights may start in the middle of a byte.
 
     @staticmethod
     def of(isa: Isa, fields: Fields, data: Operand) -> Gathering:
@@ -50,28 +53,29 @@ class Gathering:
             words = fields.tensor(whole, label="words")
             if words.access is Access.CONTIGUOUS:
                 return Gathering(isa, weights, Contiguous.WORDS, words)
+        is_skewed = data.dtype.bits == 4 and sum(f.stride % 2 for f in data.desc.factors) > 1
         if _has_runs(data, -1, PANEL):
-            return Gathering(isa, weights, Contiguous.ROWS)
+            return Gathering(isa, weights, Contiguous.ROWS, is_skewed=is_skewed)
         is_regular = all(size % LANES == 0 for size, _ in data.desc.axes[-1].blocks[:1])
         if is_regular and _has_runs(data, -2, LANES * 32 // data.dtype.bits):
-            return Gathering(isa, weights, Contiguous.COLUMNS)
+            return Gathering(isa, weights, Contiguous.COLUMNS, is_skewed=is_skewed)
         return Gathering(isa, weights, Contiguous.NOTHING)
 
 
 def _has_runs(data: Operand, axis: int, length: int) -> bool:
-    """Whether each `length` neighbours along an axis are contiguous, and start a byte."""
+    """Whether each `length` neighbours along an axis are contiguous."""
     own = data.desc.axes[axis]
     size, stride = own.blocks[0] if own.blocks else (length, own.stride)
-    odd = [factor for factor in data.desc.factors if factor.stride % 2]
-    starts_bytes = data.dtype.bits > 4 or len(odd) == 1
-    return data.varies(axis) and stride == 1 and size % length == 0 and starts_bytes
+    return data.varies(axis) and stride == 1 and size % length == 0
 
 
 class _Slab:
     """The arguments of the routine, and the ways in which it fills parts of a slab."""
 
-    def __init__(self, code: Code, weights: Tensor) -> None:
-        self.code, self.weights, self.per_word = code, weights, 32 // weights.dtype.bits
+    def __init__(self, code: Code, gathering: Gathering) -> None:
+        self.code, self.is_skewed = code, gathering.is_skewed
+        self.weights = weights = gathering.weights
+        self.per_word = 32 // weights.dtype.bits
         row, self.start, self.length, self.first_column, self.columns, self.out = code.arguments
         self.batch = row_index(code, row, len(weights.dims))[:-1]
         self.left = code.field("K") - self.start
@@ -85,6 +89,15 @@ class _Slab:
         return self.weights.address(
             self.code, self.weights.offset(self.code, self.index(k, column))
         )
+
+    def read(self, k: Index, column: Index, load: Callable[[Value], Value]) -> Value:
+        """The words of a run. A skewed one joins two loads, and touches no byte outside itself."""
+        address = self.address(k, column)
+        if not self.is_skewed:
+            return load(address)
+        is_odd = self.weights.offset(self.code, self.index(k, column)) & 1
+        shift = (is_odd * 4).to(I32)
+        return load(address).shift_in_zeros(shift) | load(address.at(is_odd)) << shift
 
     def place(self, word: Value, column: Value) -> Value:
         panel = self.out.at(column // PANEL * self.code.field("gathered_pitch"))
@@ -105,31 +118,34 @@ class _Slab:
     def interleave_rows(self, columns: Value) -> None:
         code, bits = self.code, self.weights.dtype.bits
         size = PANEL * bits // 8
+        load = methodcaller("load", vector(I32, size // WORD))
         for word in code.loop(0, self.whole_words):
             ks = [word * self.per_word + j for j in range(self.per_word)]
             for panel in code.loop(0, columns, PANEL):
                 for k in ks:
                     for line in range(0, size, CACHE_LINE):
                         self.address(k + 2 * ROWS_AHEAD, panel).at(line).prefetch(2)
-                rows = [self.address(k, panel).load(vector(I8, size)) for k in ks]
+                rows = [self.read(k, panel, load).view(I8) for k in ks]
                 self.place(word, panel).store(_words_of(rows, bits))
 
     def transpose_columns(self) -> None:
-        code, line_bytes = self.code, LANES * WORD
-        pitch, edge = self.weights.pitch(code, len(self.batch) + 1), code.stack(LANES * line_bytes)
+        code, line_bytes, across = self.code, LANES * WORD, len(self.batch) + 1
+        pitch, edge = self.weights.pitch(code, across), code.stack(LANES * line_bytes)
 
         def square(word: Value, column: Value) -> None:
             first = self.address(word * self.per_word, column)
             lines, count = self.columns - column, self.whole_words - word
 
-            def padded() -> Value:
+            def copied() -> Value:
                 for line in code.loop(0, LANES):
                     mask = tail_mask(code, code.where(line < lines, count, 0))
-                    edge.at(line * line_bytes).store(first.at(line * pitch).load_where(mask, I32))
+                    load = methodcaller("load_where", mask, I32)
+                    run = self.read(word * self.per_word, column + line, load)
+                    edge.at(line * line_bytes).store(run)
                 return edge
 
-            is_whole = code.min(lines, count) >= LANES
-            source = code.branch(is_whole, lambda: first, padded)
+            is_whole = (code.min(lines, count) >= LANES) & (not self.is_skewed)
+            source = code.branch(is_whole, lambda: first, copied)
             step = code.where(is_whole, pitch, line_bytes)
             transpose(source, step, self.place(word, column), PANEL_BYTES, I32)
 
@@ -139,9 +155,7 @@ class _Slab:
             k = code.where(column + LANES < self.padded_columns, 0, -self.start)
             k, n = code.where(goes_down, self.length, k), code.where(goes_down, 0, column + LANES)
             for word in code.loop(0, self.whole_words, LANES):
-                ahead = self.address(k + word * self.per_word, n)
-                for line in range(LANES):
-                    ahead.at(line * pitch).prefetch(2)
+                self.weights.prefetch_lines(code, self.index(k + word * self.per_word, n), across)
                 square(word, column)
 
     def assemble(self, first_word: Index, first_column: Index, stop: Value) -> None:
@@ -162,7 +176,7 @@ class _Slab:
 def emit_gather(gathering: Gathering) -> Code:
     """Pack a slab, with zeros past the ends of K and N."""
     code = Code(gathering.isa, (I64, I64, I64, I64, I64, POINTER))
-    slab = _Slab(code, gathering.weights)
+    slab = _Slab(code, gathering)
     done = slab.columns & -PANEL  # These columns take a fast way, as far as their words are whole.
     if gathering.words:
         slab.copy_words(gathering.words, done)

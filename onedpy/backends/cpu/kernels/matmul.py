@@ -1,7 +1,7 @@
 """A matmul's task: one block of rows times a stripe of panels, from src to dst.
 
 A thread packs its rows once, over all of K, and keeps them while it moves from stripe to stripe.
-A stripe is one panel, unless the weights are gathered from contiguous rows.
+A stripe is one panel if the weights are packed or have contiguous columns.
 """
 
 from __future__ import annotations
@@ -87,8 +87,8 @@ def emit_task(task: Task) -> Code:
                     call("expand", packed, pieces, expanded, *sizes[1:])
                 b = packed if decoder.is_identity else expanded
                 ahead = packed.at(block_length * k_bytes), length * k_bytes
-                mode = pieces if task.scales_sums else is_first
-                call("microkernel", a, b, sums, *sizes, mode, *ahead)
+                staged = [pieces] if task.scales_sums else []
+                call("microkernel", a, b, sums, *sizes, is_first, *ahead, *staged)
 
             code.branch(
                 height > GEMV_ROWS,
@@ -126,6 +126,7 @@ def emit_task(task: Task) -> Code:
                 multiply_panel(panel, gathered.at(panel * field("gathered_pitch")), start, stop)
 
     def multiply_in_place() -> None:
+        # Nothing is gathered on this path, so that buffer holds the sums of the current block of K.
         call("in_place", row, rows, first_column, stripe_columns, src, all_sums, gathered)
 
     with code.when(rows > 0):

@@ -23,7 +23,8 @@ ZERO_POINTS, SCALES = 0, PANEL_BYTES
 BEGIN, END, PLANE, ROWS = range(2 * PANEL_BYTES, 2 * PANEL_BYTES + 32, 8)
 PIECE_BYTES = 2 * PANEL_BYTES + CACHE_LINE
 # These are the offsets in the record that integer arithmetic keeps for each row of src in a piece.
-START, NEGATED_SUM, SRC_SCALE, ROW_BYTES = range(0, 4 * WORD, WORD)
+START, NEGATED_SUM, SRC_SCALE = range(0, 3 * WORD, WORD)
+ROW_BYTES = 3 * WORD
 
 
 @dataclass(frozen=True)
@@ -135,12 +136,13 @@ def staged(records: Value, carry: list[Value] | None = None) -> Iterator[Piece]:
 class Scaling:
     """How a register tile of one piece's sums is scaled and added to the f32 sums.
 
-    With float arithmetic, zero points and src's scales have been applied before.
+    At least one of the two tensors has scales. With float arithmetic, zero points and src's scales
+    have been applied before.
     """
 
-    has_zero_points: bool
     has_scales: bool
-    has_src_scales: bool
+    has_src_scales: bool = False
+    has_zero_points: bool = False
 
     def settle(
         self, piece: Piece, row: Value, column: Value, tile: list[Value], vectors: int, sums: Value

@@ -50,7 +50,7 @@ class RowRecords:
 class SrcPacking:
     microkernel: Microkernel
     src: Tensor
-    # It is empty for integers, whose sums are corrected afterwards.
+    # Integers have no dequantisation here, since their sums are scaled.
     dequantization: tuple[Stage, ...]
     steps_per_word: int  # The steps in a word of weights. src is interleaved to match their order.
     has_row_sums: bool
