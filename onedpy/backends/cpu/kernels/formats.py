@@ -60,7 +60,10 @@ def decode(raw: Value, dtype: DataType, element: Type = F32) -> Value:
         return _widen_bf16(raw)
     code, raw = raw.code, raw.to(I32, signed=False)
     if (dtype.bits, element, code.isa, raw.lanes) == (4, F32, AVX512, AVX512.lanes):
-        return _look_up("llvm.x86.avx512.permvar.sf.512", raw, dtype)
+        table = code.constants(_NIBBLES[dtype], F32)
+        return code.intrinsic("llvm.x86.avx512.permvar.sf.512", table.type, table, raw)
+    if (dtype, code.isa, raw.lanes) == (DataType.f4_e2m1, AVX2, AVX2.lanes):
+        return _look_up_f4(raw)
     if dtype.is_integer:
         unused = 32 - dtype.bits
         whole = raw << unused >> unused if dtype.min else raw & int(dtype.max)
@@ -139,10 +142,16 @@ def _widen_bf16(raw: Value) -> Value:
     return code.intrinsic("llvm.x86.avx512.permvar.hi.512", padded.type, padded, order).view(F32)
 
 
-def _look_up(permute: str, raw: Value, dtype: DataType) -> Value:
-    """Decode 4-bit codes by permuting a register that holds the value of code i in lane i."""
-    table = raw.code.constants(_NIBBLES[dtype][: raw.lanes], F32)
-    return raw.code.intrinsic(permute, table.type, table, raw)
+def _look_up_f4(raw: Value) -> Value:
+    """Eight lanes hold only the magnitudes, so the sign comes from XORing in the whole code.
+
+    The table has the code's other three bits flipped in advance, which saves masking them off.
+    """
+    code, raw, top = raw.code, raw.opaque(), 32 - DataType.f4_e2m1.bits
+    flips = code.constants([i << top for i in range(raw.lanes)], I32)
+    table = (code.constants(_F4_MAGNITUDES, F32).view(I32) ^ flips).view(F32)
+    found = code.intrinsic("llvm.x86.avx2.permps", table.type, table, raw)
+    return (found.view(I32) ^ raw << top).view(F32)
 
 
 def _decode_minifloat(raw: Value, dtype: DataType) -> Value:
@@ -150,8 +159,6 @@ def _decode_minifloat(raw: Value, dtype: DataType) -> Value:
     sign, magnitude = (raw & sign_bit) << (32 - dtype.bits), raw & (sign_bit - 1)
     if code.isa != PORTABLE and dtype in (DataType.f16, DataType.f8_e5m2):
         return (raw << (16 - dtype.bits)).to(I16).view(F16).to(F32)
-    if (dtype, code.isa, raw.lanes) == (DataType.f4_e2m1, AVX2, AVX2.lanes):
-        return (_look_up("llvm.x86.avx2.permps", raw, dtype).view(I32) | sign).view(F32)
 
     # Read every code as a normal number. A subnormal one then comes out as half of itself plus
     # half of the smallest normal, and undoing that gives the lesser value only for subnormals.
