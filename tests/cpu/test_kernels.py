@@ -129,6 +129,11 @@ def test_weights_that_equal_their_zero_points_give_exactly_zero(cpu, impl):
     check(cpu, MATMULS["u8 × u8 in long groups"], "1x1064:1064x3", data=data, expect=0, impl=impl)
 
 
+@pytest.mark.parametrize("types", ["s8:s8", "bf16:bf16"])
+def test_a_transposition_into_rows_that_share_sets_of_the_cache(cpu, impl, types):
+    check(cpu, Reorder(types, "ba:ab"), "80x1024", impl=impl)
+
+
 def test_each_batch_reads_its_own_weights_in_place(cpu, impl):
     check(cpu, Matmul("f32:f32:f32", ":bac:"), "3x1x300:3x300x130", impl=impl)
     check(cpu, GroupedMatmul("f32:f32:f32"), "6x300:5x300x130", impl=impl)

@@ -25,6 +25,8 @@ from onedpy.memory.dtypes import DataType
 from onedpy.primitives.epilogue import Stage
 
 TILE = 64  # The side of the square tile that is transposed through the L1 cache.
+# Rows this far apart share a few sets of the L1 cache, and evict one another while half written.
+ALIASING_PITCH = 1024
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,7 @@ class ReorderEmitter:
                     unpadded = self._unpadded(tile)
                     is_whole = (unpadded.rows == tile.rows) & (unpadded.columns == tile.columns)
                     is_whole &= (tile.rows | tile.columns) % LANES == 0
+                    is_whole &= self.dst.pitch(code, p) % ALIASING_PITCH != 0
                     code.branch(is_whole, partial(self._copy, tile), partial(self._write, tile))
                 else:
                     self._write(tile)
