@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from onedpy.errors import BackendError, InvalidArgument
+from onedpy.errors import BackendError
 from onedpy.execution.implementation import Decline, max_workspace
 from onedpy.execution.primitive import Primitive
 from onedpy.execution.resolved import ResolvedOperation, candidates
@@ -76,8 +75,7 @@ def _fits_scratchpad(resolved: ResolvedOperation, default: ResolvedOperation) ->
 
 
 def _race(engine: Engine, entries: Mapping[str, ResolvedOperation]) -> str:
-    if threading.get_ident() in engine.device.recording_threads:
-        raise InvalidArgument("tuning runs kernels, so create(tune=True) before stream.capture()")
+    engine.device.require_may_block("call create(tune=True) before it")
     default = next(iter(entries.values()))
     with ThreadPoolExecutor() as pool:  # compiling takes far longer than timing does
         list(pool.map(lambda resolved: resolved.prepare(), entries.values()))

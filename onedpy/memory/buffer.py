@@ -69,11 +69,11 @@ class AddressSpace(ABC):
                 "the child by multiprocessing's spawn or forkserver"
             )
 
-    def require_may_block(self) -> None:
+    def require_may_block(self, advice: str = "nothing can wait there") -> None:
         """Raise unless the calling thread may wait for the device's work."""
         self.require_own_process()
         if threading.get_ident() in self.recording_threads:
-            raise InvalidArgument("nothing runs within stream.capture(), so nothing can wait there")
+            raise InvalidArgument(f"nothing runs within stream.capture(), so {advice}")
 
     def require_shared_runtime(self) -> None:  # noqa: B027
         """Raise if other libraries' arrays on this device belong to another copy of its runtime."""

@@ -58,7 +58,8 @@ def emit_prefill(microkernel: Microkernel) -> Code:
     chunk = microkernel.block_steps
 
     def multiply(src: Value, weights: Value, out: Value, *sizes: Index) -> None:
-        call("microkernel", src, weights, out, *sizes, weights, 0)
+        unused = weights  # There is nothing to prefetch, and there are no pieces.
+        call("microkernel", src, weights, out, *sizes, unused, 0, unused)
 
     def panels() -> Iterator[tuple[Value, Value, Value, Value]]:
         """Each panel's first row, its number of rows, its queries and its sums."""

@@ -60,7 +60,7 @@ def decode(raw: Value, dtype: DataType, element: Type = F32) -> Value:
         return _widen_bf16(raw)
     code, raw = raw.code, raw.to(I32, signed=False)
     if (dtype.bits, element, code.isa, raw.lanes) == (4, F32, AVX512, AVX512.lanes):
-        table = code.constants(_NIBBLES[dtype], F32)
+        table = code.constants(_NIBBLES[dtype], F32)  # Lane i holds the value of code i.
         return code.intrinsic("llvm.x86.avx512.permvar.sf.512", table.type, table, raw)
     if (dtype, code.isa, raw.lanes) == (DataType.f4_e2m1, AVX2, AVX2.lanes):
         return _look_up_f4(raw)

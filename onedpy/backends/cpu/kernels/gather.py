@@ -92,10 +92,11 @@ class _Slab:
 
     def read(self, k: Index, column: Index, load: Callable[[Value], Value]) -> Value:
         """The words of a run. A skewed one joins two loads, and touches no byte outside itself."""
-        address = self.address(k, column)
+        offset = self.weights.offset(self.code, self.index(k, column))
+        address = self.weights.address(self.code, offset)
         if not self.is_skewed:
             return load(address)
-        is_odd = self.weights.offset(self.code, self.index(k, column)) & 1
+        is_odd = offset & 1
         shift = (is_odd * 4).to(I32)
         return load(address).shift_in_zeros(shift) | load(address.at(is_odd)) << shift
 

@@ -87,8 +87,7 @@ def emit_task(task: Task) -> Code:
                     call("expand", packed, pieces, expanded, *sizes[1:])
                 b = packed if decoder.is_identity else expanded
                 ahead = packed.at(block_length * k_bytes), length * k_bytes
-                staged = [pieces] if task.scales_sums else []
-                call("microkernel", a, b, sums, *sizes, is_first, *ahead, *staged)
+                call("microkernel", a, b, sums, *sizes, is_first, *ahead, pieces)
 
             code.branch(
                 height > GEMV_ROWS,

@@ -153,12 +153,12 @@ def emit_microkernel(microkernel: Microkernel, scaling: Scaling | None = None) -
     """sums[rows][PANEL] (+)= src[rows][block_steps] × weights[tile][steps][width].
 
     While it computes it prefetches `ahead_size` bytes from `ahead`, evenly, so that the next block
-    of weights arrives from memory for free. With `scaling` it always adds, and takes the staged
-    pieces as one more argument.
+    of weights arrives from memory for free. With `scaling` it walks the staged `pieces`, and always
+    adds. Without it, `pieces` is not read.
     """
-    parameters = POINTER, POINTER, POINTER, I64, I64, I64, I64, POINTER, I64
-    code = Code(microkernel.isa, (*parameters, POINTER) if scaling else parameters)
-    src, weights, sums, rows, columns, steps, is_first, ahead, ahead_size, *rest = code.arguments
+    parameters = POINTER, POINTER, POINTER, I64, I64, I64, I64, POINTER, I64, POINTER
+    code = Code(microkernel.isa, parameters)
+    src, weights, sums, rows, columns, steps, is_first, ahead, ahead_size, pieces = code.arguments
     lanes, width = microkernel.isa.lanes, microkernel.tile_n
     kind, row_bytes = vector(microkernel.element, lanes), microkernel.block_steps * WORD
     fetches = width // lanes  # The prefetches in one iteration.
@@ -205,7 +205,7 @@ def emit_microkernel(microkernel: Microkernel, scaling: Scaling | None = None) -
             multiply(tile, vectors, a, b, steps, cursors)
             add_to_sums(code, c, tile, vectors, is_first)
             return cursors[0]
-        for piece in staged(rest[0], cursors):
+        for piece in staged(pieces, cursors):
             (begin, end), tile = piece.steps, microkernel.start(piece, row, height, vectors)
             operands = a.at(piece.plane + begin * WORD), b.at(begin * (width * WORD))
             multiply(tile, vectors, *operands, end - begin, cursors)
