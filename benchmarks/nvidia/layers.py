@@ -20,6 +20,7 @@ TORCH_TYPES = {
 }
 NIBBLES = {
     "u4": range(16),
+    "s4": [*range(8), *range(-8, 0)],
     "f4_e2m1": [s * v for s in (1, -1) for v in (0, 0.5, 1, 1.5, 2, 3, 4, 6)],
 }
 ACTIVATIONS = {"gelu_tanh": partial(F.gelu, approximate="tanh"), "swish": F.silu}
@@ -38,6 +39,7 @@ class Layer:
     gated: bool = False
     experts: bool = False
     runtime_m: bool = False
+    accumulation: str = "strict"
 
     def pd(self, engine, m, n, k):
         src, weights, dst = self.types.split(":")
@@ -51,7 +53,7 @@ class Layer:
             od.MemoryDesc((m, k), src),
             od.MemoryDesc((*batch, k, n), weights, "any"),
             dst_md,
-            od.Attr(self.scales, self.zero_points, post_ops),
+            od.Attr(self.scales, self.zero_points, post_ops, accumulation=self.accumulation),
             bias_md=self.bias and od.MemoryDesc((1, n), self.bias),
         )
 
@@ -74,6 +76,14 @@ def random(dims, dtype):
     else:
         stored = torch.randn(dims, device="cuda").to(TORCH_TYPES[dtype])
     return stored, stored.float()
+
+
+def random_zero_points(dims, dtype, tensor_dtype):
+    """They lie within their tensor's range, as a quantiser's do, whatever their own type."""
+    if dtype in NIBBLES or tensor_dtype not in NIBBLES:
+        return random(dims, dtype)
+    values = random(dims, tensor_dtype)[1]
+    return values.to(TORCH_TYPES[dtype]), values
 
 
 def e8m0_values(codes):
@@ -108,6 +118,9 @@ class Run:
                 stored, self.values[name] = random_scales(desc.dims, desc.dtype, typical)
                 if layer.scales[tensor].layout == "ba":
                     stored = stored.mT.contiguous()
+            elif kind == "zero_points":
+                types = desc.dtype, self.desc(tensor).dtype
+                stored, self.values[name] = random_zero_points(desc.dims, *types)
             else:
                 stored, self.values[name] = random(desc.dims, desc.dtype)
             self.args[name], self.stored[name] = self.memory(name, stored), stored

@@ -41,11 +41,20 @@ COLUMN_MAJOR_BLOCKS = Layer(  # as cuBLASLt wants the scales, and as the peer ge
     FP8.types,
     {t: od.Scales(3, groups=s.groups, layout="ba") for t, s in FP8_BLOCKS.scales.items()},
 )
-W4A16 = Layer(
-    "f16:u4:f16",
-    {"weights": od.Scales(3, groups=(128, 1), dtype="f16")},
-    {"weights": od.ZeroPoints(3, groups=(128, 1), dtype="u4")},
-)
+
+
+def four_bits(types, scales="bf16", zero_points=None, group=128):
+    """4-bit weights in groups along K. An 8-bit src has a scale for each row."""
+    groups = {"mask": 3, "groups": (group, 1)}
+    of_src = {} if types.startswith(("f16", "bf16")) else {"src": ROW_AND_COLUMN["src"]}
+    zeros = {"weights": od.ZeroPoints(**groups, dtype=zero_points)} if zero_points else {}
+    return Layer(types, of_src | {"weights": od.Scales(**groups, dtype=scales)}, zeros)
+
+
+W4A16 = four_bits("bf16:u4:bf16", zero_points="u4")
+W4A8 = four_bits("s8:s4:bf16")
+W4A8_FP8 = four_bits("f8_e4m3:s4:bf16")
+NVFP4 = four_bits("bf16:f4_e2m1:bf16", "f8_e4m3", group=16)
 MXFP4 = Layer("bf16:f4_e2m1:bf16", {"weights": MX["weights"]})
 W8A16 = Layer("bf16:s8:bf16", {"weights": ROW_AND_COLUMN["weights"]})
 SWIGLU = Layer("bf16:bf16:bf16", activation="swish", gated=True)
@@ -56,7 +65,7 @@ FP8_EXPERTS = Layer(
 )
 W4A16_EXPERTS = Layer(
     W4A16.types,
-    {"weights": od.Scales(7, groups=(128, 1), dtype="f16")},
+    {"weights": od.Scales(7, groups=(128, 1), dtype="bf16")},
     {"weights": od.ZeroPoints(7, groups=(128, 1), dtype="u4")},
     experts=True,
 )

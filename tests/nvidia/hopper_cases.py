@@ -37,6 +37,14 @@ W4A16 = Matmul(
     scales={"weights": along_k(128, "f16")},
     zero_points={"weights": along_k(128, "u4")},
 )
+DEFAULT_TYPES = Matmul(
+    "bf16:u4:f32",
+    "ab:any:ab",
+    scales={"weights": along_k(128)},
+    zero_points={"weights": along_k(128)},
+)
+W4A8 = Matmul("s8:s4:bf16", "ab:any:ab", scales={"src": Param(-2), "weights": along_k(128, "bf16")})
+W4A8_FP8 = W4A8.but(types="f8_e4m3:u4:f32", zero_points={"weights": along_k(128, "s32")})
 MX = {"src": Param(FULL, "e8m0", groups=(1, 32)), "weights": along_k(32, "e8m0")}
 MXFP4 = Matmul("bf16:f4_e2m1:bf16", "ab:any:ab", scales={"weights": MX["weights"]})
 ZERO_POINTS = Matmul("u8:s8:s32", "ab:ba:ab", zero_points=ROW_AND_COLUMN)
@@ -59,6 +67,9 @@ MAINLOOPS = {
     "dynamic_blocks": DYNAMIC_BLOCKS,
     "w4a16": W4A16,
     "mxfp4": MXFP4,
+    "w4a8": W4A8,
+    "w4a8_fp8": W4A8_FP8,
+    "w4a8_columns": ZERO_POINTS.but(types="u8:s4:s32", layouts="ab:any:ab"),
     "n_major": Matmul("bf16:bf16:f32", "ab:ab:ab", post_ops=[Eltwise("swish")]),
 }
 
@@ -128,7 +139,16 @@ LAYERS = {
     ),
     "transposed": W8A8.but(layouts="ba:ab:ba"),
     "blocked": Matmul("s8:s8:s32", "col32_2r_4r4:Ab32a:Ab32a", post_ops=[Sum()]),
-    "w4a8": W8A8.but(types="s8:s4:f32"),
+    "w4a8_plain": W8A8.but(types="s8:s4:f32"),
+    "w4a8_unsigned": W4A8.but(types="u8:u4:f32"),
+    "w4a8_zero_points": W4A8.but(types="s8:s4:f32", zero_points={"weights": along_k(64, "s4")}),
+    "w4a8_src_groups": W4A8.but(
+        scales={"src": Param(FULL, groups=(1, 32)), "weights": along_k(64)},
+        zero_points={"weights": Param(-1, "u8")},
+    ),
+    "w4a8_fp8_signed": W4A8.but(types="f8_e5m2:s4:f32"),
+    "w4a8_fp8_columns": FP8.but(types="f8_e4m3:u4:f32", zero_points={"weights": Param(-1, "u4")}),
+    "w4a8_fp8_bare": Matmul("f8_e4m3:s4:f32", "ab:any:ab"),
     "int8_groups": Matmul(
         "s8:s8:f32", "ab:ba:ab", scales={"src": Param(FULL, groups=(1, 64)), "weights": along_k(32)}
     ),
@@ -149,6 +169,11 @@ LAYERS = {
     "u4_wide_zeros": W4A16.but(types="bf16:u4:f32", zero_points={"weights": Param(-1)}),
     "s4_f16": W4A16.but(types="f16:s4:f32", zero_points={"weights": along_k(32, "s8")}),
     "f4_f16": Matmul("f16:f4_e2m1:f32", "ab:any:ab", scales={"weights": along_k(16, "f8_e4m3")}),
+    "nvfp4": Matmul("bf16:f4_e2m1:f32", "ab:any:ab", scales={"weights": along_k(16, "f8_e4m3")}),
+    "f4_bare": Matmul("bf16:f4_e2m1:f32", "ab:any:ab"),
+    "f4_f32_scales": Matmul("bf16:f4_e2m1:f32", "ab:any:ab", scales={"weights": along_k(32)}),
+    "default_types": DEFAULT_TYPES,
+    "f16_bf16_scales": W4A16.but(types="f16:s4:f32", scales={"weights": along_k(64, "bf16")}),
     "w8a16": Matmul("bf16:s8:bf16", "ab:any:ab", scales={"weights": Param(-1)}),
     "u8_groups": W4A16.but(types="f16:u8:f32", zero_points={"weights": along_k(64, "u8")}),
     "fp8_weights_e5m2": Matmul("bf16:f8_e5m2:f32", "ab:any:ab"),

@@ -13,6 +13,7 @@ from onedpy.backends.gpu.gemm.planner import candidates
 from onedpy.backends.nvidia.driver import check as succeed
 from tests.nvidia.hopper_cases import (
     BLOCKS,
+    DEFAULT_TYPES,
     EXPERTS,
     LARGE_WEIGHTS,
     LAYERS,
@@ -20,6 +21,8 @@ from tests.nvidia.hopper_cases import (
     MAINLOOPS,
     MXFP4,
     PLANNER,
+    W4A8,
+    W4A8_FP8,
     W4A16,
     W8A8,
     along_k,
@@ -97,9 +100,9 @@ def test_rows_with_gaps(engine):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("case", [W8A8, W4A16], ids=["w8a8", "w4a16"])
+@pytest.mark.parametrize("case", [W8A8, W4A16, W4A8], ids=["w8a8", "w4a16", "w4a8"])
 def test_batches_broadcast(engine, few_blocks, case):
-    layouts = "abcd:any:abcd" if case is W4A16 else "bacd:abdc:abcd"
+    layouts = "bacd:abdc:abcd" if case is W8A8 else "abcd:any:abcd"
     case = case.but(layouts=layouts, post_ops=[Binary("add", Param((0, -1)))])
     check(engine, case, "3x1x20x128:1x2x128x72", "2x3x20x128:2x3x128x72", impl="sm90")
 
@@ -117,7 +120,7 @@ def test_n_major_weights_with_gaps_batches_and_short_dims(engine):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("ends", [[10, 90, 90, 91, 300], [-5, 200, 100, 250, 260], [0] * 5])
 @pytest.mark.parametrize(
-    "types", ["s8:s8:bf16", "bf16:bf16:f32", "f8_e4m3:f8_e4m3:s4", "f16:s4:f16"]
+    "types", ["s8:s8:bf16", "bf16:bf16:f32", "f8_e4m3:f8_e4m3:s4", "f16:s4:f16", "s8:s4:f32"]
 )
 def test_experts(engine, types, ends):
     case = EXPERTS.but(types=types)
@@ -131,7 +134,7 @@ def tilings_with(case, trait):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("multiprocessors", [2, 10, 132])
 @pytest.mark.parametrize(
-    "types", ["s8:s8:bf16", "bf16:bf16:f32", "f8_e4m3:f8_e4m3:f32", "f16:s4:f16"]
+    "types", ["s8:s8:bf16", "bf16:bf16:f32", "f8_e4m3:f8_e4m3:f32", "f16:s4:f16", "f8_e4m3:s4:f32"]
 )
 def test_variable_m_tiles_of_every_height(engine, monkeypatch, types, multiprocessors):
     """The more multiprocessors, the more of them divide each tile of the last wave."""
@@ -217,6 +220,60 @@ def test_weights_past_f16s_range_are_batch_invariant(engine):
     assert_same_bits_in_every_tiling(large_weights(engine, case, 40))
 
 
+FAR_ZERO_POINTS = {
+    "bf16": DEFAULT_TYPES,
+    "f16": DEFAULT_TYPES.but(types="f16:s4:f32"),
+    "s8": W4A8_FP8.but(types="s8:s4:f32"),
+    "e4m3": W4A8_FP8,
+}
+
+
+def far_zero_points(engine, case, m):
+    """A few zero points lie outside the weights' range, on both sides of each kernel's limits."""
+    zeros = np.random.default_rng(0).integers(0, 8, (33, 136))
+    for i, zero in enumerate([-1, 16, -9, 112, 113, -113, 255, 2049, -70001]):
+        zeros[i * 4, i * 15] = zero
+    return Trial(engine, case, f"{m}x4176:4176x136", {"weights_zero_points": zeros})
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("m", [3, 16, 40, 300])
+@pytest.mark.parametrize("name", FAR_ZERO_POINTS)
+def test_zero_points_outside_the_weights_range(engine, name, m):
+    trial = far_zero_points(engine, FAR_ZERO_POINTS[name], m)
+    trial.run(trial.pd("sm90"))
+
+
+@pytest.mark.parametrize("name", ["bf16", "s8"])
+def test_zero_points_outside_the_weights_range_are_batch_invariant(engine, name):
+    case = FAR_ZERO_POINTS[name].but(options={"batch_invariant": True})
+    scales = case.scales | {"weights": along_k(128, "bf16")}
+    assert_same_bits_in_every_tiling(far_zero_points(engine, case.but(scales=scales), 40))
+
+
+@pytest.mark.parametrize("src", ["s8", "u8", "f8_e4m3", "f8_e5m2"])
+@pytest.mark.parametrize("weights", ["s4", "u4"])
+def test_every_weight_less_every_zero_point_is_widened_exactly(engine, src, weights):
+    codes = np.arange(16) - 8 * (weights == "s4")
+    values, zeros = codes[(np.arange(128)[:, None] + np.arange(80)) % 16], np.repeat(codes, 5)
+    case = Matmul(
+        f"{src}:{weights}:f32",
+        "ab:any:ab",
+        scales={"weights": along_k(64)},
+        zero_points={"weights": Param(-1, weights)},
+    )
+    data = {"src": np.eye(128), "weights": values, "weights_zero_points": zeros}
+    data["weights_scales"] = 1
+    check(engine, case, "128x128:128x80", data=data, expect=values - zeros, impl="sm90")
+
+
+@pytest.mark.parametrize("exponent", [-30, -20, -12, 5, 6])
+def test_f32_scales_at_the_edges_of_f16(engine, exponent):
+    scales = np.random.default_rng(0).uniform(0.9, 1.1, (4, 72)).astype("f4") * 2.0**exponent
+    data = {"weights_scales": scales}
+    check(engine, FAR_ZERO_POINTS["f16"], "3x512:512x72", "70x512:512x72", data=data, impl="sm90")
+
+
 def test_swish_with_a_small_alpha_is_accurate_near_0(engine):
     case = Matmul("s8:s8:f16", "ab:ba:ab", bias=Param(-1), post_ops=[Eltwise("swish", 2.0**-10)])
     data = {"src": 0, "bias": np.linspace(-16000, -8000, 64)}
@@ -244,7 +301,7 @@ def test_a_runtime_m_of_one_in_any_layout(engine, name):
     check(engine, LAYERS[name].but(runtime="M"), "1x64:64x128", "3x64:64x128", impl="sm90")
 
 
-@pytest.mark.parametrize("name", ["w8a8", "fp8", "blocks", "w4a16", "mxfp4"])
+@pytest.mark.parametrize("name", ["w8a8", "fp8", "blocks", "w4a16", "mxfp4", "w4a8_fp8"])
 def test_batch_invariant_rows_have_the_same_bits_in_every_tiling(engine, name):
     case = MAINLOOPS[name].but(options={"batch_invariant": True})
     assert_same_bits_in_every_tiling(Trial(engine, case, "40x2048:2048x136"))

@@ -8,7 +8,7 @@ from __future__ import annotations
 from onedpy.backends.gpu import printer
 from onedpy.backends.gpu.gemm.arguments import Accessor, GemmArguments
 from onedpy.backends.gpu.gemm.epilogue import Epilogue
-from onedpy.backends.gpu.gemm.mainloop import FP8, HALVES, Mainloop, MainloopKind
+from onedpy.backends.gpu.gemm.mainloop import FP8, HALVES, Mainloop
 from onedpy.backends.gpu.printer import C_TYPES, CMath, Expr
 from onedpy.memory.dtypes import DataType
 from onedpy.primitives.epilogue import Correction, EltwiseStage
@@ -172,8 +172,6 @@ FUNCTION const u8* src_row_or_null(const Args& args, u64 row) {{
 
 def scale_functions(mainloop: Mainloop, arguments: GemmArguments) -> str:
     """The functions through which the mainloop reads scales and zero points that vary along K."""
-    if mainloop.kind is MainloopKind.DIRECT:
-        return ""
     weight = printer.decode("code", mainloop.weights, "float")
     readers = (_reader(name, arguments.mainloop_operands.get(name)) for name in NEUTRAL_VALUES)
     return "\n".join([*readers, f"FUNCTION float decode_weight(u32 code) {{ return {weight}; }}"])

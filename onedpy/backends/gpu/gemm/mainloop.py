@@ -16,6 +16,7 @@ from onedpy.primitives.problem import Matmul
 
 HALVES = (DataType.f16, DataType.bf16)
 FP8 = (DataType.f8_e4m3, DataType.f8_e5m2)
+NIBBLES = (DataType.s4, DataType.u4)
 SECTOR_BITS = 256
 
 
@@ -40,8 +41,10 @@ class Mainloop:
     """The type in which the kernel reads the weights, which may likewise be converted first."""
     group_size: int = 0
     """Scales and zero points change only at multiples of this along K. It is 0 without them."""
-    column_scales: bool = False
-    """Whether the promoted mainloop's weights scales differ within a warpgroup tile."""
+    row_scales: bool = False
+    """Whether the promoted mainloop stages a scale for each row and group."""
+    column_words: int = 0
+    """What it stages for each column: the first few of a scale, a zero point and its excess."""
     block_scales: bool = False
     """Whether one weights scale covers two warpgroup tiles by a swizzle atom, or more."""
     column_sums: bool = False
@@ -61,13 +64,23 @@ class Mainloop:
         """The elements of K that one MMA instruction consumes."""
         return self.arch.mma_k_bytes * 8 // self.src.bits
 
+    @property
+    def widens(self) -> bool:
+        """Whether 4-bit integer weights are widened in registers to src's 8 bits."""
+        return self.weights.bits < self.src.bits == 8
+
+    @property
+    def packs_weights(self) -> bool:
+        """Whether the weights are converted in registers, and so lie in the order of those."""
+        return self.kind is MainloopKind.MIXED_INPUT or self.widens
+
     def src_layout(self, dims: tuple[int, ...]) -> MemoryDesc:
         return _k_major(dims, self.src)
 
     def weights_layout(self, dims: tuple[int, ...]) -> MemoryDesc:
         """The weights' layout, which is the same for every M and every tiling."""
-        if self.kind is MainloopKind.MIXED_INPUT:
-            return self.arch.packed_weights_layout(dims, self.weights)
+        if self.packs_weights:
+            return self.arch.packed_weights_layout(dims, self.weights, self.src)
         return _k_major((*dims[:-2], dims[-1], dims[-2]), self.weights).mT
 
 
@@ -86,6 +99,8 @@ def select_mainloop(arch: Architecture, problem: Matmul) -> Mainloop:
     if weights.dtype in HALVES:
         require(src.dtype is weights.dtype, "weights are 16-bit floats and src is another type")
         promotes = bool(group_size)
+    elif src.dtype in FP8 and weights.dtype in NIBBLES and group_size % arch.mma_k_bytes == 0:
+        promotes = True
     else:
         # fp8 whose groups divide a swizzle atom, as MXFP8's do, becomes bf16 where that is exact.
         prefers_bf16 = group_size % arch.swizzle_bytes and _fits_bf16(src) and _fits_bf16(weights)
@@ -100,8 +115,11 @@ def select_mainloop(arch: Architecture, problem: Matmul) -> Mainloop:
 def _integer(arch: Architecture, problem: Matmul, group_size: int) -> Mainloop:
     src, weights = (DataType.s8 if t.dtype.min else DataType.u8 for t in problem.inputs)
     src_zeros, weights_zeros = (bool(t.zero_points) for t in problem.inputs)
+    if widens := problem.weights.dtype in NIBBLES:
+        weights = problem.weights.dtype
     if group_size:
-        require(not (src_zeros or weights_zeros), "integers have zero points, and groups along K")
+        needs_sums = src_zeros or (weights_zeros and not widens)
+        require(not needs_sums, "8-bit integers have zero points, and groups along K")
         return _promoted(arch, problem, src, weights, group_size)
     require(problem.fits_s32, "K is so long that a sum could overflow s32")
     kind = MainloopKind.DIRECT
@@ -111,16 +129,22 @@ def _integer(arch: Architecture, problem: Matmul, group_size: int) -> Mainloop:
 def _promoted(
     arch: Architecture, problem: Matmul, src: DataType, weights: DataType, group_size: int
 ) -> Mainloop:
-    group_n = _group(-1, problem.weights.scales)
+    group_n, tile_n = _group(-1, problem.weights.scales), arch.warpgroup_tile_n
     has_whole_atoms = bool(group_size) and group_size * src.bits % (8 * arch.swizzle_bytes) == 0
+    if zeros := problem.weights.zero_points:
+        group_size = group_size or _any_group(arch)
+        column_words = 2 if zeros.dtype is weights else 3
+    else:
+        column_words = int(bool(group_size and (weights in NIBBLES or group_n % tile_n)))
     mainloop = Mainloop(
         arch,
         MainloopKind.PROMOTED,
         src,
         weights,
         group_size,
-        column_scales=bool(group_n % arch.warpgroup_tile_n),
-        block_scales=has_whole_atoms and group_n % (2 * arch.warpgroup_tile_n) == 0,
+        row_scales=bool(problem.src.scales or (group_size and not column_words)),
+        column_words=column_words,
+        block_scales=has_whole_atoms and not column_words and group_n % (2 * tile_n) == 0,
     )
     mma_k = mainloop.mma_k
     require(group_size % mma_k == 0, f"groups along K are not multiples of {mma_k}")
@@ -136,11 +160,16 @@ def _mixed_input(arch: Architecture, problem: Matmul) -> Mainloop:
         src_type = DataType.bf16
     group_size = _weights_k_group(weights)
     if not (group_size or weights.is_bare):
-        group_size = 4 * arch.swizzle_bytes  # Nothing varies, so any multiple of a k-tile will do.
+        group_size = _any_group(arch)
     mainloop = Mainloop(arch, MainloopKind.MIXED_INPUT, src_type, weights.dtype, group_size)
     mma_k = mainloop.mma_k
     require(group_size % mma_k == 0, f"groups along K are not multiples of {mma_k}")
     return mainloop
+
+
+def _any_group(arch: Architecture) -> int:
+    """A group's length where nothing varies along K, so that any multiple of a k-tile will do."""
+    return 4 * arch.swizzle_bytes
 
 
 def _k_major(dims: tuple[int, ...], dtype: DataType) -> MemoryDesc:

@@ -128,7 +128,7 @@ class TensorCoreMatmul(Implementation[D, Matmul], GatheringMatmul):
 
     def _reads_weights(self, weights: Quantized, mainloop: Mainloop) -> bool:
         arch, desc = self.arch, weights.desc
-        if mainloop.kind is MainloopKind.MIXED_INPUT:
+        if mainloop.packs_weights:
             return desc == mainloop.weights_layout(desc.dims)
         if weights.dtype is not mainloop.weights:
             return False

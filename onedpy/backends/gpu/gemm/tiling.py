@@ -86,8 +86,10 @@ class Tiling:
             return "mma_sync"
         if self.blockwise:
             return "blockwise"
-        kind = self.mainloop.kind
-        return "scaled" if kind is MainloopKind.PROMOTED and self.mainloop.group_size else kind
+        mainloop = self.mainloop
+        if mainloop.kind is MainloopKind.PROMOTED and mainloop.group_size:
+            return "scaled_columns" if not mainloop.row_scales else "scaled"
+        return mainloop.kind
 
     @property
     def is_batch_invariant(self) -> bool:
@@ -158,7 +160,8 @@ class Tiling:
             # The next scales wait in registers, of which `variable_m` leaves few to spare.
             most = min(MAX_SCALE_GROUPS // (1 + self.variable_m), MAX_SCALE_K // self.group_k)
         else:
-            group_words = self.block_m + ROW_PADDING + columns * mainloop.column_scales
+            group_words = self.block_m * mainloop.row_scales + columns * mainloop.column_words
+            group_words += ROW_PADDING
             most = MAX_SCALE_GROUPS
         fitting = self.epilogue_buffer_bytes // (group_words * WORD_BYTES)
         groups = min(most, 1 << fitting.bit_length() - 1)

@@ -23,7 +23,7 @@ class Hopper(Architecture):
         is_mixed = mainloop.kind is MainloopKind.MIXED_INPUT
         one, two = (partial(Tiling, mainloop, warpgroups) for warpgroups in (1, 2))
         # Narrow weights make small stages, which would spend too long at their barriers.
-        atoms = 2 if is_mixed else 1
+        atoms = 2 if mainloop.packs_weights else 1
         found = [
             # Two of these blocks fit on an SM, so a launch can start while the one before it ends.
             *(one(16, split_k=n, blocks_per_sm=2, swizzle_atoms=2 * atoms) for n in SPLITS),
@@ -32,10 +32,15 @@ class Hopper(Architecture):
             *(one(128, split_k=n, swizzle_atoms=atoms) for n in (1, 2)),
             two(128, swizzle_atoms=atoms),
             *(two(block_m, multicast=n) for block_m in (192, 256) for n in (1, 2)),
-            *(two(256, multicast=n, variable_m=True) for n in (1, 2)),
         ]
+        if not (mainloop.widens and mainloop.kind is MainloopKind.DIRECT):
+            found += [two(256, multicast=n, variable_m=True) for n in (1, 2)]
         if mainloop.wide_dst_groups:
             return dict.fromkeys(replace(t, warpgroups=2, blocks_per_sm=1) for t in found)
+        if mainloop.widens:
+            found += [one(16, split_k=n, blocks_per_sm=2, swizzle_atoms=2) for n in SPLITS]
+            found += [one(64, split_k=n, blocks_per_sm=2) for n in (1, 2)]
+            found += [two(64, split_k=n, swizzle_atoms=2) for n in (1, 2)]
         if is_mixed:
             sliced = partial(two, sliced_k=True)
             found += [
@@ -62,16 +67,24 @@ class Hopper(Architecture):
         transposes = mainloop.kind is MainloopKind.DIRECT and mainloop.weights in HALVES
         return transposes and tensor_map.is_addressable(weights)
 
-    def packed_weights_layout(self, dims: tuple[int, ...], dtype: DataType) -> MemoryDesc:
+    def packed_weights_layout(self, dims: tuple[int, ...], dtype: DataType, src: DataType) -> MemoryDesc:
         """Each TMA box of 64 columns is in the order of wgmma's A fragments.
 
-        That is by warp, then by thread, then by wgmma, and last the eight elements of a fragment
-        in the order in which kernels/dequantize.cuh takes them.
+        That is by warp, then by thread, then by wgmma, and last the elements of a fragment in the
+        order in which kernels/dequantize.cuh or kernels/widen.cuh takes them.
         """
-        mmas, batch = 16 // dtype.bits, len(dims) - 2
-        pair, column, half = (4, 1, 2) if dtype.bits == 4 else (1, 2, 4)
-        k = (Factor(2, pair), Factor(4, 8 * mmas), Factor(2, half), Factor(mmas, 8))
-        n = (Factor(8, 32 * mmas), Factor(2, column), Factor(4, 256 * mmas))
+        batch, thread = len(dims) - 2, 128 // dtype.bits
+        per_register = 32 // src.bits
+        fragment = 4 * per_register
+        strides = {(4, 16): (4, 1, 2), (8, 16): (1, 2, 4), (4, 8): (2, 1, 8)}
+        element, column, half = strides[dtype.bits, src.bits]
+        k = (
+            Factor(per_register, element),
+            Factor(4, thread),
+            Factor(2, half),
+            Factor(thread // fragment, fragment),
+        )
+        n = (Factor(8, 4 * thread), Factor(2, column), Factor(4, 32 * thread))
         order = (*range(batch), batch + 1, batch)
         return MemoryDesc(dims, dtype, Tag(order, ((),) * batch + (k, n)))
 
@@ -97,6 +110,7 @@ H100 = Hopper(
             "direct": MmaCost(per_row=0.33, fixed=26.7, stall=0.121),
             "promoted": MmaCost(per_row=0.527, fixed=0.164, stall=10.3),
             "scaled": MmaCost(per_row=0.564, fixed=35.6, stall=0.131),
+            "scaled_columns": MmaCost(per_row=0.564, fixed=20, stall=10),
             "blockwise": MmaCost(per_row=0.504, fixed=0.299, stall=31),
             "mixed_input": MmaCost(per_row=0.186, fixed=32.9, stall=3.87),
             "mma_sync": MmaCost(per_row=1.38, fixed=7.64, stall=3.47),

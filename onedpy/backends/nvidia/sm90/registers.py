@@ -15,6 +15,8 @@ MAINLOOP_REGISTERS = 28
 """Roughly what a mainloop needs for its addresses and counters."""
 ATOM_REGISTERS = 16
 """What the A fragments of one swizzle atom take."""
+ROWS_IN_FLIGHT = 64
+"""The rows of partial accumulators that a short tile may have at once."""
 
 
 def threads(tiling: Tiling) -> int:
@@ -30,8 +32,14 @@ def mma_rows(tiling: Tiling) -> int:
 
 
 def holds_weights(tiling: Tiling) -> bool:
-    """Whether the direct mainloop, having loaded the weights to sum them, passes them to wgmma."""
-    return tiling.mainloop.column_sums and tiling.block_m <= 128
+    """Whether wgmma gets the weights from registers, where they were widened or summed."""
+    mainloop = tiling.mainloop
+    return mainloop.widens or (mainloop.column_sums and tiling.block_m <= 128)
+
+
+def groups_in_flight(tiling: Tiling) -> int:
+    """The groups of K that the promoted mainloop multiplies before it waits for any of them."""
+    return max(min(tiling.block_k // tiling.group_k, ROWS_IN_FLIGHT // tiling.block_m), 1)
 
 
 def spare(tiling: Tiling) -> int:
@@ -39,11 +47,11 @@ def spare(tiling: Tiling) -> int:
     kind = tiling.mainloop.kind
     used = MAINLOOP_REGISTERS + accumulators(tiling.block_m)
     if kind is MainloopKind.PROMOTED:
-        used += accumulators(mma_rows(tiling))
+        used += accumulators(mma_rows(tiling)) * groups_in_flight(tiling)
     if kind is MainloopKind.MIXED_INPUT:  # It holds a dequantised k-tile, and the next scales.
         used += ATOM_REGISTERS * tiling.swizzle_atoms // tiling.k_slices + MAX_SCALE_GROUPS
     if holds_weights(tiling):
-        used += ATOM_REGISTERS * tiling.swizzle_atoms
+        used += ATOM_REGISTERS * (tiling.swizzle_atoms + tiling.mainloop.widens)
     return _per_consumer(tiling) - used
 
 

@@ -15,7 +15,7 @@ from onedpy.backends.gpu.gemm.mainloop import Mainloop, MainloopKind
 from onedpy.backends.gpu.gemm.tiling import Tiling
 from onedpy.backends.gpu.portable.builder import kernel_source
 from onedpy.backends.nvidia import nvrtc
-from onedpy.backends.nvidia.sm90 import registers, wgmma
+from onedpy.backends.nvidia.sm90 import dequantization, registers, wgmma
 from onedpy.backends.nvidia.sm90.tensor_map import TmaTensor
 from onedpy.concurrency import cached_property
 from onedpy.memory.dtypes import DataType
@@ -87,8 +87,7 @@ class GemmSource:
                 wgmma.definitions(tiling, self.weights.is_n_major),
                 *map(hopper_source, ("pipeline", "accumulators", "epilogue_operands")),
                 scale_functions,
-                hopper_source("dequantize") if mainloop.kind is MainloopKind.MIXED_INPUT else "",
-                hopper_source("mainloop_" + ("blockwise" if tiling.blockwise else mainloop.kind)),
+                *map(hopper_source, _mainloop_files(tiling)),
                 hopper_source("producer"),
                 epilogue,
                 hopper_source("epilogue"),
@@ -109,30 +108,26 @@ class GemmSource:
     @cached_property
     def _problem_constants(self) -> dict[str, int]:
         problem, mainloop, patterns = self.problem, self.mainloop, self.epilogue.patterns
-        src_scales, scales = problem.src.scales, problem.weights.scales
+        src_scales = problem.src.scales
         is_mixed = mainloop.kind is MainloopKind.MIXED_INPUT
-        return {
+        return (dequantization.constants(problem, mainloop.src) if is_mixed else {}) | {
             "USES_DOUBLE": True,
             "GROUPED": bool(problem.offsets),
-            "MIXED_INPUT": is_mixed,
+            "PACKED_WEIGHTS": mainloop.packs_weights,
+            "WIDENS": mainloop.widens,
             "SCALED": bool(mainloop.group_size),
             "SRC_BYTES": mainloop.src.bits // 8,
             "SRC_SIGNED": mainloop.src is DataType.s8,
-            "BF16": mainloop.src is DataType.bf16,
+            "SRC_INTEGER": mainloop.src.is_integer,
             "WEIGHT_BITS": mainloop.weights.bits,
             "WEIGHTS_N_MAJOR": self.weights.is_n_major,
-            "WEIGHTS_INTEGER": mainloop.weights.is_integer,
             "WEIGHTS_SIGNED": mainloop.weights.is_integer and mainloop.weights.min < 0,
-            "WEIGHTS_E4M3": mainloop.weights is DataType.f8_e4m3,
-            "COLUMN_SCALES": mainloop.column_scales,
+            "ROW_SCALES": mainloop.row_scales,
+            "COLUMN_WORDS": mainloop.column_words,
+            "SUBTRACTS_ZERO_POINTS": mainloop.column_words > 1,
             "COLUMN_SUMS": mainloop.column_sums,
             "ROW_SUMS": mainloop.row_sums,
             "SRC_SCALES_K_MAJOR": bool(src_scales and patterns.is_contiguous(src_scales)),
-            "HALF2_DEQUANT": self._dequantizes_in_half2(),
-            "LARGEST_WEIGHT": int(mainloop.weights.magnitude) if is_mixed else 0,
-            "MAY_OVERFLOW": self._may_overflow(),
-            "WIDE_SCALES": bool(scales and scales.dtype.digits > mainloop.src.digits),
-            "E8M0_SCALES": bool(scales and scales.dtype is DataType.e8m0),
             "DST_BYTES": problem.dst.dtype.bits // 8,
             "ONLY_ROUNDS": self.epilogue.only_rounds,
             "VECTOR_WIDTH": self.epilogue.vector_width,
@@ -167,6 +162,7 @@ class GemmSource:
             "SWIZZLE_ATOMS": tiling.swizzle_atoms,
             "STAGES": tiling.stages,
             "GROUP_K": tiling.group_k,
+            "GROUPS_IN_FLIGHT": registers.groups_in_flight(tiling),
             "SCALE_K_TILES": tiling.scale_k_tiles,
             "EPILOGUE_BUFFER_BYTES": tiling.epilogue_buffer_bytes,
             "SHARED_BYTES": tiling.shared_bytes,
@@ -174,20 +170,16 @@ class GemmSource:
             "OVERLAPPED_SUBTILES": deferred + 1 if overlaps else 0,
         }
 
-    def _dequantizes_in_half2(self) -> bool:
-        """Whether the weights come out the same when dequantised in src's type, two at a time."""
-        weights, half = self.problem.weights, self.mainloop.src
-        scales, zeros = weights.scales, weights.zero_points
-        if scales and half is DataType.f16 and scales.dtype.max > half.max:
-            return False
-        if weights.dtype is DataType.f8_e4m3:
-            return not scales or scales.dtype.digits <= half.digits
-        zero_bits = 8 if half is DataType.f16 else 4
-        return weights.dtype.bits == 4 and (not zeros or zeros.dtype.bits <= zero_bits)
 
-    def _may_overflow(self) -> bool:
-        """Whether src is f16 and the types allow a dequantised weight that f16 cannot hold."""
-        weights, half = self.problem.weights, self.mainloop.src
-        scales, zeros = weights.scales, weights.zero_points
-        largest = weights.dtype.magnitude + (zeros.dtype.magnitude if zeros else 0)
-        return half is DataType.f16 and largest * (scales.dtype.max if scales else 1) > half.max
+def _mainloop_files(tiling: Tiling) -> list[str]:
+    mainloop = tiling.mainloop
+    if tiling.blockwise:
+        return ["mainloop_blockwise"]
+    helpers = {
+        "packed_weights": mainloop.packs_weights,
+        "widen": mainloop.widens,
+        "dequantize": mainloop.kind is MainloopKind.MIXED_INPUT,
+        "staged_scales": mainloop.kind is MainloopKind.MIXED_INPUT,
+        "promotion": mainloop.kind is MainloopKind.PROMOTED,
+    }
+    return [*(name for name, is_used in helpers.items() if is_used), f"mainloop_{mainloop.kind}"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from cuda.bindings import driver as cu
 
-from onedpy.backends.gpu.gemm.mainloop import Mainloop, MainloopKind
+from onedpy.backends.gpu.gemm.mainloop import Mainloop
 from onedpy.backends.nvidia import driver
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.layout import ceil_div, round_up
@@ -66,7 +66,7 @@ class TmaTensor:
 
         Of N-major weights, it is all the columns at one index of K.
         """
-        if mainloop.kind is not MainloopKind.MIXED_INPUT:
+        if not mainloop.packs_weights:
             if is_addressable(desc.mT):
                 return cls.of_src(desc.mT)
             return replace(cls.of_src(desc), is_n_major=True)

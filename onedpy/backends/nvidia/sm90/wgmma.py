@@ -28,7 +28,10 @@ def half_product(name: str, half: DataType, n: int, *, is_second: bool) -> str:
 def _wgmma(tiling: Tiling, rows: int, transposes_a: bool) -> str:
     mainloop = tiling.mainloop
     is_integer, is_mixed = mainloop.src.is_integer, mainloop.kind is MainloopKind.MIXED_INPUT
-    types = [mainloop.src if is_mixed else mainloop.weights, mainloop.src]
+    weights = mainloop.src if is_mixed else mainloop.weights
+    if mainloop.widens:
+        weights = DataType.s8 if is_integer else DataType.f8_e4m3
+    types = [weights, mainloop.src]
     a_type, b_type = (t.removeprefix("f8_") for t in (types[::-1] if tiling.blockwise else types))
     # Floats take a sign for A and B. 16-bit ones also take a transpose flag for each descriptor.
     flags = "" if is_integer else ", 1, 1"

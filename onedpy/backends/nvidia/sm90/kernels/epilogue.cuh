@@ -4,6 +4,9 @@
 // columns. That coalesces all accesses to dst and to the operands, lets split-K and sliced-K reduce
 // their partial results, and limits the generated code to one subtile's worth.
 
+#ifndef X_OLDSTORE
+#define X_OLDSTORE 0
+#endif
 // Four words of padding in each row avoid bank conflicts. With vectors of eight they go in the
 // middle of the row, which also keeps its two halves in different banks.
 constexpr int PITCH = WARPGROUP_N + 4;
@@ -86,6 +89,30 @@ FUNCTION void store_vector_if(bool predicate, u8* address, const Real* values) {
   store_if<VECTOR_WIDTH * DST_BYTES>(predicate, address, words);
 }
 
+// Rows that are not aligned are stored one element at a time. A warp first exchanges its results
+// through the part of the buffer that it has just read, so that each store covers 32 neighbours.
+FUNCTION void store_unaligned(const Args& args, const Tile& tile, int subtile, int pass,
+                              int warpgroup, const Real (&results)[THREAD_COLUMNS]) {
+  constexpr int WARP_ROWS = WARP_SIZE / THREADS_PER_ROW;
+  const int lane = threadIdx.x % WARP_SIZE, first_row = thread_row(pass) - lane / THREADS_PER_ROW;
+  u32* buffer = epilogue_buffer<u32>(warpgroup_tile_of(warpgroup));
+#pragma unroll
+  for (int i = 0; i < THREAD_COLUMNS; ++i)
+    buffer[buffer_index(thread_row(pass), thread_column(i))] = encode_dst(results[i]);
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < WARP_ROWS; ++i) {
+    const u32 row = u32(tile.row) + subtile * SUBTILE_ROWS + first_row + i;
+    u8* address = dst_address(args, tile.batch, row, tile.column + lane);
+#pragma unroll
+    for (int column = 0; column < WARPGROUP_N; column += WARP_SIZE) {
+      const bool inside = row < tile.row_end && tile.column + column + lane < args.n;
+      store_if<DST_BYTES>(inside, address + column * DST_BYTES,
+                          {buffer[buffer_index(first_row + i, column + lane)]});
+    }
+  }
+}
+
 #ifdef DST_GROUP_N
 // The maximum over the threads that share a dynamic scale. If its group spans two warpgroup tiles,
 // the warpgroups exchange their maxima through the padding of their epilogue buffers.
@@ -144,6 +171,8 @@ FUNCTION void store_pass(const Args& args, const Tile& tile, int subtile, int pa
 #pragma unroll
   for (int i = 0; i < THREAD_COLUMNS; ++i)
     results[i] = evaluate(args, operands, pass, i, accum[i], row_sum, column_sums[i]);
+  if (!X_OLDSTORE && VECTOR_WIDTH == 1 && DST_BYTES <= 4)
+    return store_unaligned(args, tile, subtile, pass, warpgroup, results);
 
   const u32 row = u32(tile.row) + subtile * SUBTILE_ROWS + thread_row(pass);
   const u32 column = u32(tile.column) + thread_column(0);

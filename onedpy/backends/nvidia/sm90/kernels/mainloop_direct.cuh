@@ -32,17 +32,29 @@ FUNCTION void add_row_sums(const Pipeline& pipeline, ZeroPointSums& sums) {
   __syncwarp();
 }
 
-// Loads the A fragment of a stage's `i`th wgmma, and adds it to the column sums.
-FUNCTION void load_weights(const Pipeline& pipeline, int warpgroup, int i, u32 (&to)[4],
+// Loads the A fragments of MMAS of a stage's wgmmas, from `first` on, and adds them to the column
+// sums.
+template <int MMAS>
+FUNCTION void load_weights(const Pipeline& pipeline, int warpgroup, int first, u32 (&to)[MMAS][4],
                            ZeroPointSums& sums) {
-  const u32 lane = threadIdx.x % WARP_SIZE,
-            column = threadIdx.x % WARPGROUP_SIZE / WARP_SIZE * 16 + lane % 16;
-  const u32 row =
-      pipeline.address(weights_offset(i / MMAS_PER_ATOM, warpgroup) + column * SWIZZLE_BYTES);
-  ldmatrix_x4(to, row + swizzled(i % MMAS_PER_ATOM * 2 + lane / 16, lane));
+#if WIDENS
+  const Widener<MMAS> widener(pipeline, warpgroup, first);
+#endif
 #pragma unroll
-  for (int r = 0; r < 4; ++r)
-    sums.columns[r % 2] = add_bytes<WEIGHTS_SIGNED>(to[r], sums.columns[r % 2]);
+  for (int j = 0; j < MMAS; ++j) {
+#if WIDENS
+    widener.fill(j, {encode_zero_point(0), encode_zero_point(0)}, to[j]);
+#else
+    const u32 i = first + j, lane = threadIdx.x % WARP_SIZE,
+              column = threadIdx.x % WARPGROUP_SIZE / WARP_SIZE * 16 + lane % 16;
+    const u32 row =
+        pipeline.address(weights_offset(i / MMAS_PER_ATOM, warpgroup) + column * SWIZZLE_BYTES);
+    ldmatrix_x4(to[j], row + swizzled(i % MMAS_PER_ATOM * 2 + lane / 16, lane));
+#endif
+#pragma unroll
+    for (int r = 0; r < 4 * COLUMN_SUMS; ++r)
+      sums.columns[r % 2] = add_bytes<WEIGHTS_SIGNED>(to[j][r], sums.columns[r % 2]);
+  }
 }
 
 // Starts the wgmmas of one stage, and returns while they run.
@@ -51,15 +63,14 @@ FUNCTION void mma_stage(const Tile& tile, bool first, int warpgroup, Pipeline& p
   const GmmaDescriptor src = pipeline.descriptor(src_offset(0));
   pipeline.consumer_wait();
 #if WEIGHTS_IN_REGISTERS
-  // Short tiles leave shared memory no bandwidth to read the weights twice, so wgmma takes them
-  // from registers. Half of a stage is multiplied while the next half is loaded.
+  // wgmma takes the weights from registers if they are widened there, or if the tile is so short
+  // that shared memory has no bandwidth to read them twice. Half of a stage is multiplied while the
+  // next half is loaded.
   constexpr int HALF_MMAS = MMAS_PER_STAGE / 2;
 #pragma unroll
   for (int start = 0; start < MMAS_PER_STAGE; start += HALF_MMAS) {
     u32 weights[HALF_MMAS][4];
-#pragma unroll
-    for (int i = 0; i < HALF_MMAS; ++i)
-      load_weights(pipeline, warpgroup, start + i, weights[i], accum.sums);
+    load_weights(pipeline, warpgroup, start, weights, accum.sums);
     fence_operand(weights);
     warpgroup_arrive();
 #pragma unroll
@@ -84,7 +95,7 @@ FUNCTION void mma_stage(const Tile& tile, bool first, int warpgroup, Pipeline& p
   if (!first) pipeline.consumer_release_previous();
 #pragma unroll
   for (int i = 0; i < MMAS_PER_STAGE * COLUMN_SUMS; ++i) {
-    u32 unused[4];
+    u32 unused[1][4];
     load_weights(pipeline, warpgroup, i, unused, accum.sums);
   }
 #endif

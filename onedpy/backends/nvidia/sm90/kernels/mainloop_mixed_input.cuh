@@ -22,8 +22,8 @@ FUNCTION void load_rows(const Pipeline& pipeline, int warpgroup, int i, int firs
   ldmatrix_x4(to, pipeline.address(row + swizzled(i % MMAS_PER_ATOM * 2 + lane / 8, lane)));
 }
 
-template <class Weights>
-FUNCTION void mma_stage(const Pipeline& pipeline, Weights weights, Accumulators& accum) {
+FUNCTION void mma_stage(const Pipeline& pipeline, Dequantizer<Usual> weights, Accumulators& accum) {
+  constexpr bool SCALES_ACCUMULATORS = Usual::SCALES_ACCUMULATORS;
   constexpr int PARTS = BLOCK_M / MMA_SYNC_ROWS;
   // Each chain of MMAs has accumulators of its own, so that it need not wait for the chain before.
   constexpr int MAX_CHAIN_K = 2 * SWIZZLE_K;
@@ -54,14 +54,11 @@ FUNCTION void mma_stage(const Pipeline& pipeline, Weights weights, Accumulators&
   pipeline.consumer_release(pipeline.stage);
 }
 
-template <bool FOLDED>
 FUNCTION void mma_k_tiles(const Tile&, int k_tiles, int warpgroup, const DequantParams* staged,
                           Pipeline& pipeline, Accumulators& accum) {
 #pragma unroll 1
   for (int i = 0; i < k_tiles; ++i, pipeline.advance())
-    mma_stage(pipeline,
-              Dequantizer<FOLDED>{pipeline, warpgroup, staged + i * GROUPS_PER_STAGE * WARPGROUP_N},
-              accum);
+    mma_stage(pipeline, {pipeline, warpgroup, staged + i * GROUPS_PER_STAGE * WARPGROUP_N}, accum);
 }
 
 // Issues a stage's `i`th MMA, and waits for it.
@@ -78,9 +75,9 @@ FUNCTION void mma_and_wait(const Pipeline& pipeline, int warpgroup, int i, u32 (
 // Half of a stage is multiplied while the next half is dequantised.
 constexpr int HALF_MMAS = MMAS_PER_STAGE / 2;
 
-template <class Height, class Weights>
-FUNCTION void mma_stage(Height height, const Pipeline& pipeline, Weights weights, bool first,
-                        u32 (&fragments)[2][HALF_MMAS][4], Accumulators& accum) {
+template <class Height>
+FUNCTION void mma_stage(Height height, const Pipeline& pipeline, Dequantizer<Usual> weights,
+                        bool first, u32 (&fragments)[2][HALF_MMAS][4], Accumulators& accum) {
   const GmmaDescriptor src = pipeline.descriptor(src_offset(0, 0, weights.warpgroup));
   pipeline.consumer_wait();
 #pragma unroll
@@ -99,17 +96,15 @@ FUNCTION void mma_stage(Height height, const Pipeline& pipeline, Weights weights
   }
 }
 
-template <bool FOLDED>
 FUNCTION void mma_k_tiles(const Tile& tile, int k_tiles, int warpgroup, const DequantParams* staged,
                           Pipeline& pipeline, Accumulators& accum) {
-  // The rare k-tiles whose scales cannot be folded use the full height, to keep the code short.
-  with_height<BLOCK_M>(FOLDED == MAY_FOLD_SCALES ? tile.rows() : BLOCK_M, [&](auto height) {
+  with_height<BLOCK_M>(tile.rows(), [&](auto height) {
     u32 fragments[2][HALF_MMAS][4];
     fence_operand(accum.at);
 #pragma unroll 1
     for (int i = 0; i < k_tiles; ++i, pipeline.advance()) {
-      const Dequantizer<FOLDED> weights{pipeline, warpgroup,
-                                        staged + i * GROUPS_PER_STAGE * WARPGROUP_N};
+      const Dequantizer<Usual> weights{pipeline, warpgroup,
+                                       staged + i * GROUPS_PER_STAGE * WARPGROUP_N};
       mma_stage(height, pipeline, weights, i == 0, fragments, accum);
     }
     warpgroup_wait<0>();
@@ -132,15 +127,13 @@ FUNCTION void mma_and_wait(const Pipeline& pipeline, int warpgroup, int i, u32 (
 }
 #endif
 
-FUNCTION float two_to(int exponent) { return __uint_as_float((127 + exponent) << 23); }
-
 // Halves a group's scale until its weights fit f16, and returns how many times it did.
-FUNCTION int downscale(DequantParams& params, int column) {
+FUNCTION int downscale(DequantParams& params) {
   constexpr int SAFE_EXPONENT = 14;  // Every value with this exponent is well within f16.
-  const float scale = scale_of(params), zero = zero_of(params, column);
-  const float bound = weight_bound(scale, zero);
-  const int excess = bound > LARGEST_F16 ? (__float_as_int(bound) >> 23) - 127 - SAFE_EXPONENT : 0;
-  params.scale = make_params(scale * two_to(-excess), zero, column).scale;
+  const float scale = __uint_as_float(params.scale), zero = InSingles::zero_of(params);
+  if (!overflows(scale, zero)) return 0;
+  const int excess = (__float_as_int(weight_bound(scale, zero)) >> 23) - 127 - SAFE_EXPONENT;
+  params.scale = __float_as_uint(scale * two_to(-excess));
   return excess;
 }
 
@@ -151,23 +144,24 @@ FUNCTION void rescale_accumulators(Accumulators& accum, int first, int second) {
     accum.at[i] *= two_to(accum_column_offset(i) ? second : first);
 }
 
-// Handles the rare k-tiles whose weights could overflow f16. A thread accumulates the same two
-// columns that it dequantises, so it scales both down alike for the length of a group. That is
-// exact, and groups that need no rescaling give the same bits as in the wgmmas of `mma_k_tiles`.
-FUNCTION void mma_k_tiles_rescaled(int k_tiles, int warpgroup, const DequantParams* staged,
-                                   Pipeline& pipeline, Accumulators& accum) {
+// Handles the rare k-tiles with a scale or a zero point that the usual way does not take. Where
+// weights could overflow f16, a thread scales them down for the length of a group, and likewise the
+// accumulators of the same two columns, which are its own. That is exact, so groups that are not
+// unusual themselves give the same bits as in the wgmmas of `mma_k_tiles`.
+FUNCTION void mma_unusual_k_tiles(int k_tiles, int warpgroup, const DequantParams* staged,
+                                  Pipeline& pipeline, Accumulators& accum) {
   constexpr int MMAS_PER_GROUP = GROUP_K / MMA_K;
 #pragma unroll 1
   for (int k_tile = 0; k_tile < k_tiles; ++k_tile, pipeline.advance()) {
-    Dequantizer<false> weights{pipeline, warpgroup,
-                               staged + k_tile * GROUPS_PER_STAGE * WARPGROUP_N};
+    Dequantizer<InSingles> weights{pipeline, warpgroup,
+                                   staged + k_tile * GROUPS_PER_STAGE * WARPGROUP_N};
     int excess[2];
     pipeline.consumer_wait();
 #pragma unroll
     for (int i = 0; i < MMAS_PER_STAGE; ++i) {
       weights.load(i);
       if (i % MMAS_PER_GROUP == 0) {
-        excess[0] = downscale(weights.params[0], 0), excess[1] = downscale(weights.params[1], 1);
+        excess[0] = downscale(weights.params[0]), excess[1] = downscale(weights.params[1]);
         rescale_accumulators(accum, -excess[0], -excess[1]);
       }
       u32 fragment[4];
@@ -182,6 +176,7 @@ FUNCTION void mma_k_tiles_rescaled(int k_tiles, int warpgroup, const DequantPara
 
 FUNCTION void mainloop(const Args& args, const Tile& tile, int warpgroup, Pipeline& pipeline,
                        Accumulators& accum) {
+  constexpr bool CHECKS_SCALES = SCALED && !Usual::TAKES_ALL;
   DequantParams* staged = epilogue_buffer<DequantParams>(warpgroup);
   ScaleLoader loader{warpgroup};
   if (SCALED && tile.k_tile < tile.k_tile_end) loader.load(args, tile, tile.k_tile);
@@ -189,25 +184,27 @@ FUNCTION void mainloop(const Args& args, const Tile& tile, int warpgroup, Pipeli
   for (int k_tile = tile.k_tile; k_tile < tile.k_tile_end;) {
     const int k_tiles =
         SCALED ? min(SCALE_K_TILES, tile.k_tile_end - k_tile) : tile.k_tile_end - k_tile;
-    // Next to the rescaling loop, a loop that might not run makes ptxas serialise all wgmmas.
-    if (CHECKS_RANGE) __builtin_assume(k_tiles > 0);
-    bool folded = false, rescales = false;
+    // Next to the unusual loop, a loop that might not run makes ptxas serialise all wgmmas.
+    if (CHECKS_SCALES) __builtin_assume(k_tiles > 0);
+    bool is_unusual = false;
     if (SCALED) {
-      const bool overflows = loader.stage(args, tile, k_tile, staged);
-      if (MAY_FOLD_SCALES) folded = !any_in_warpgroup(!loader.can_fold(), warpgroup);
+      const bool is_taken = loader.stage<Usual>(args, tile, k_tile, staged);
       // The vote tells the compiler that the warp agrees, which keeps the pipeline in uniform
       // registers.
-      else if (CHECKS_RANGE) rescales = __any_sync(~0u, any_in_warpgroup(overflows, warpgroup));
+      if (CHECKS_SCALES) is_unusual = __any_sync(~0u, any_in_warpgroup(!is_taken, warpgroup));
       else sync_warpgroup(warpgroup);
+      if (__builtin_expect(DEQUANTIZES_PAIRS && is_unusual, false)) {
+        loader.stage<InSingles>(args, tile, k_tile, staged);
+        sync_warpgroup(warpgroup);
+      }
       if (k_tile + k_tiles < tile.k_tile_end) loader.load(args, tile, k_tile + k_tiles);
     }
-    if (__builtin_expect(rescales, false))
-      mma_k_tiles_rescaled(k_tiles, warpgroup, staged, pipeline, accum);
-    else if (folded)
-      mma_k_tiles<MAY_FOLD_SCALES>(tile, k_tiles, warpgroup, staged, pipeline, accum);
-    else mma_k_tiles<false>(tile, k_tiles, warpgroup, staged, pipeline, accum);
+    if (__builtin_expect(is_unusual, false))
+      mma_unusual_k_tiles(k_tiles, warpgroup, staged, pipeline, accum);
+    else mma_k_tiles(tile, k_tiles, warpgroup, staged, pipeline, accum);
     k_tile += k_tiles;
     // The next scales, or the epilogue, will overwrite the buffer.
     if (SCALED) sync_warpgroup(warpgroup);
   }
+  if (HEADROOM) rescale_accumulators(accum, HEADROOM, HEADROOM);
 }

@@ -2,108 +2,125 @@
 // needs that for accuracy, as the tensor cores keep fewer bits than f32. Scales that vary along K
 // are applied at the same point.
 //
-// A warpgroup waits for each partial accumulator, while the tensor cores serve the other warpgroup.
+// A warpgroup waits for its partial accumulators, while the tensor cores serve the other warpgroup.
 
-constexpr int MMAS_PER_GROUP = GROUP_K / MMA_K;
-constexpr int GROUPS_PER_STAGE = BLOCK_K / GROUP_K;
-constexpr int STAGED_GROUPS = SCALE_K_TILES * GROUPS_PER_STAGE;
+// The A operands of GROUPS groups of a stage, from `first` on. `operand(i, is_new)` prepares that
+// of their `i`th wgmma, and the promotion multiplies each group by the column's FACTOR.
+#if WIDENS
+template <int GROUPS> struct WeightsOperands {
+  static constexpr ColumnWord FACTOR = SCALE;
+  const Widener<GROUPS * MMAS_PER_GROUP> widener;
+  u32 zeros[GROUPS][2], fragments[GROUPS * MMAS_PER_GROUP][4];
 
-// The scales of one group of K. If all the columns of a warpgroup tile have the same scale, it is
-// folded into the rows' scales.
-struct GroupScales {
-  float rows[BLOCK_M];  // `row_index` gives their order.
-  // Four words of padding move each group to other banks.
-  float columns[COLUMN_SCALES ? WARPGROUP_N + 4 : 4];
-};
-static_assert(!SCALED || STAGED_GROUPS * sizeof(GroupScales) <= EPILOGUE_BUFFER_BYTES,
-              "the staged scales must fit");
-
-// Within each 16 rows, the four whose accumulators one thread holds are adjacent.
-FUNCTION int row_index(int row) { return (row & ~14) | (row & 6) << 1 | (row & 8) >> 2; }
-
-// Copies the scales of the next SCALE_K_TILES k-tiles to shared memory, from any layout and type.
-FUNCTION void stage_scales(const Args& args, const Tile& tile, int k_tile, GroupScales* staged) {
-  const u32 thread = threadIdx.x % WARPGROUP_SIZE;
-  const auto k_of = [&](int group) -> u32 {
-    return min(k_tile * BLOCK_K + group * GROUP_K, args.k - 1);
-  };
-  const auto column_scale = [&](int group, u32 column) {
-    const Coord at = {tile.batch, k_of(group), min(tile.column + column, args.n - 1u)};
-    return decode_weights_scale(args, at, load_weights_scale(args, at));
-  };
+  METHOD WeightsOperands(const Pipeline& pipeline, int warpgroup, int first,
+                         const GroupScales* scales)
+      : widener(pipeline, warpgroup, first * MMAS_PER_GROUP) {
 #pragma unroll
-  for (int i = 0; i < STAGED_GROUPS * BLOCK_M; i += WARPGROUP_SIZE) {
-    // Neighbouring threads read neighbouring scales.
-    const int group = SRC_SCALES_K_MAJOR ? thread % STAGED_GROUPS : (i + thread) / BLOCK_M;
-    const int row =
-        SRC_SCALES_K_MAJOR ? i / STAGED_GROUPS + thread / STAGED_GROUPS : (i + thread) % BLOCK_M;
-    const Coord at = {tile.batch, u32(min(tile.row + row, tile.row_end - 1)), k_of(group)};
-    float scale = decode_src_scale(args, at, load_src_scale(args, at));
-    if (!COLUMN_SCALES) scale *= column_scale(group, 0);
-    staged[group].rows[row_index(row)] = scale;
-  }
-#pragma unroll
-  for (int i = 0; i < STAGED_GROUPS * COLUMN_SCALES; i += WARPGROUP_SIZE / WARPGROUP_N) {
-    const int group = i + thread / WARPGROUP_N, column = thread % WARPGROUP_N;
-    staged[group].columns[column] = column_scale(group, column);
-  }
-}
-
-// Scales the partial accumulators of the rows from `first_row` on, and adds them to `accum`.
-template <int COUNT>
-FUNCTION void promote(const PartialAccum (&partial)[COUNT], int first_row,
-                      const GroupScales& scales, Accumulators& accum) {
-  float columns[2] = {1.0f, 1.0f};
-  if (COLUMN_SCALES) {
-    const float* own = scales.columns + accum_column();
-    columns[0] = own[accum_column_offset(0)], columns[1] = own[accum_column_offset(2)];
-  }
-#pragma unroll
-  for (int row = 0; row < 2 * COUNT; row += 16) {
-    float4 four = {1.0f, 1.0f, 1.0f, 1.0f};
-    if (SCALED)
-      four = reinterpret_cast<const float4*>(scales.rows + first_row + row)[threadIdx.x % 4];
-    const float rows[] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      Accum& sum = accum.at[(first_row + row) / 2 + i];
-      const float term = float(partial[row / 2 + i]) * columns[i / 2 % 2];
-      sum = SCALED ? fmaf(term, rows[i / 4 * 2 + i % 2], sum) : sum + term;
+    for (int i = 0; i < GROUPS; ++i) {
+      zeros[i][0] = zeros[i][1] = encode_zero_point(0);
+      if (!SUBTRACTS_ZERO_POINTS) continue;
+      const float2 two = scales[first + i].of_own_columns(ZERO_POINT);
+      zeros[i][0] = __float_as_uint(two.x), zeros[i][1] = __float_as_uint(two.y);
     }
   }
-}
 
+  // Each fragment is widened while the wgmma before it runs.
+  METHOD const auto& operand(int i, bool is_new) {
+#if X_UPFRONT
+    if (is_new && i == 0) {
+#pragma unroll
+      for (int j = 0; j < GROUPS * MMAS_PER_GROUP; ++j)
+        widener.fill(j, zeros[j / MMAS_PER_GROUP], fragments[j]);
+      fence_operand(fragments);
+    }
+    if (i == 0) warpgroup_arrive();
+#else
+    if (is_new) widener.fill(i, zeros[i / MMAS_PER_GROUP], fragments[i]);
+    if (is_new) fence_operand(fragments[i]);
+    if (is_new || i == 0) warpgroup_arrive();
+#endif
+    return fragments[i];
+  }
+};
+
+// Weights of 1 give the sums of src, which a zero point's excess multiplies.
+struct Ones {
+  static constexpr ColumnWord FACTOR = EXCESS;
+  u32 fragment[4] = {EACH_BYTE, EACH_BYTE, EACH_BYTE, EACH_BYTE};
+
+  METHOD const auto& operand(int i, bool) {
+    if (i == 0) fence_operand(fragment), warpgroup_arrive();
+    return fragment;
+  }
+};
+#else
+template <int GROUPS> struct WeightsOperands {
+  static constexpr ColumnWord FACTOR = SCALE;
+  const GmmaDescriptor weights;
+  const int first_mma;
+
+  METHOD WeightsOperands(const Pipeline& pipeline, int warpgroup, int first, const GroupScales*)
+      : weights(pipeline.descriptor(weights_offset(0, warpgroup))),
+        first_mma(first * MMAS_PER_GROUP) {}
+
+  METHOD GmmaDescriptor operand(int i, bool) const {
+    if (i == 0) warpgroup_arrive();
+    return weights + weights_mma_offset(first_mma + i);
+  }
+};
+#endif
+
+// Multiplies and promotes GROUPS groups of a stage, from `first` on.
+//
 // A tile that is too tall for one wgmma is multiplied in two equal halves, so that each takes as
 // long as the other warpgroup needs for its promotion.
+template <int HEIGHT, int GROUPS, class A>
+FUNCTION void mma_groups(const Pipeline& pipeline, A a, int first, const GroupScales* scales,
+                         bool ends_stage, Accumulators& accum) {
+  constexpr int ROWS = HEIGHT > MMA_ROWS ? HEIGHT / 2 : HEIGHT;
+  const GmmaDescriptor src = pipeline.descriptor(src_offset(0));
+#pragma unroll
+  for (int row = 0; row < HEIGHT; row += ROWS) {
+    PartialAccum partial[GROUPS][ROWS / 2];
+    // The last promotion must end before these partial accumulators take its registers.
+    fence_operand(accum.at);
+#pragma unroll
+    for (int i = 0; i < GROUPS * MMAS_PER_GROUP; ++i)
+      wgmma(Rows<ROWS>(), partial[i / MMAS_PER_GROUP], a.operand(i, row == 0),
+            src + src_mma_offset(first * MMAS_PER_GROUP + i, row), i % MMAS_PER_GROUP > 0);
+    warpgroup_commit_batch();
+    warpgroup_wait<0>();
+    fence_operand(partial);
+    if (ends_stage && row + ROWS == HEIGHT) pipeline.consumer_release(pipeline.stage);
+#pragma unroll
+    for (int i = 0; i < GROUPS; ++i) promote(partial[i], row, scales[first + i], A::FACTOR, accum);
+  }
+}
+
+// A short tile would spend its time waiting, so it multiplies GROUPS_IN_FLIGHT groups at once.
 template <int HEIGHT>
 FUNCTION void mma_stage(const Pipeline& pipeline, int warpgroup, const GroupScales* scales,
                         Accumulators& accum) {
-  constexpr int ROWS = HEIGHT > MMA_ROWS ? HEIGHT / 2 : HEIGHT;
-  const GmmaDescriptor weights = pipeline.descriptor(weights_offset(0, warpgroup));
-  const GmmaDescriptor src = pipeline.descriptor(src_offset(0));
+  pipeline.consumer_wait();
+#pragma unroll
+  for (int first = 0; first < GROUPS_PER_STAGE; first += GROUPS_IN_FLIGHT)
+    mma_groups<HEIGHT, GROUPS_IN_FLIGHT>(
+        pipeline, WeightsOperands<GROUPS_IN_FLIGHT>(pipeline, warpgroup, first, scales), first,
+        scales, first + GROUPS_IN_FLIGHT == GROUPS_PER_STAGE, accum);
+}
+
+// Handles the rare k-tiles that have a zero point outside the weights' own range.
+FUNCTION void mma_stage_with_excess(const Pipeline& pipeline, int warpgroup,
+                                    const GroupScales* scales, Accumulators& accum) {
+#if WIDENS
   pipeline.consumer_wait();
 #pragma unroll
   for (int group = 0; group < GROUPS_PER_STAGE; ++group) {
-#pragma unroll
-    for (int row = 0; row < HEIGHT; row += ROWS) {
-      PartialAccum partial[ROWS / 2];
-      // The last promotion must end before these partial accumulators take its registers.
-      fence_operand(accum.at);
-      warpgroup_arrive();
-#pragma unroll
-      for (int i = group * MMAS_PER_GROUP; i < (group + 1) * MMAS_PER_GROUP; ++i) {
-        const bool adds = i % MMAS_PER_GROUP > 0;
-        wgmma(Rows<ROWS>(), partial, weights + weights_mma_offset(i), src + src_mma_offset(i, row),
-              adds);
-      }
-      warpgroup_commit_batch();
-      warpgroup_wait<0>();
-      fence_operand(partial);
-      if (group == GROUPS_PER_STAGE - 1 && row + ROWS == HEIGHT)
-        pipeline.consumer_release(pipeline.stage);
-      promote(partial, row, scales[group], accum);
-    }
+    mma_groups<BLOCK_M, 1>(pipeline, WeightsOperands<1>(pipeline, warpgroup, group, scales), group,
+                           scales, false, accum);
+    mma_groups<BLOCK_M, 1>(pipeline, Ones(), group, scales, group + 1 == GROUPS_PER_STAGE, accum);
   }
+#endif
 }
 
 FUNCTION void mainloop(const Args& args, const Tile& tile, int warpgroup, Pipeline& pipeline,
@@ -113,15 +130,29 @@ FUNCTION void mainloop(const Args& args, const Tile& tile, int warpgroup, Pipeli
   for (int k_tile = tile.k_tile; k_tile < tile.k_tile_end;) {
     const int k_tiles =
         SCALED ? min(SCALE_K_TILES, tile.k_tile_end - k_tile) : tile.k_tile_end - k_tile;
+    bool has_excess = false;
     if (SCALED) {
-      stage_scales(args, tile, k_tile, staged);
-      sync_warpgroup(warpgroup);
+      has_excess = stage_scales(args, tile, k_tile, staged);
+#if WIDENS
+      prefetch_scales(args, tile, k_tile + k_tiles);
+#endif
+      // The vote tells the compiler that the warp agrees, which keeps the pipeline in uniform
+      // registers.
+      if (COLUMN_WORDS > EXCESS)
+        has_excess = __any_sync(~0u, any_in_warpgroup(has_excess, warpgroup));
+      else sync_warpgroup(warpgroup);
     }
-    with_height<BLOCK_M>(tile.rows(), [&](auto height) {
+    if (__builtin_expect(COLUMN_WORDS > EXCESS && has_excess, false)) {
 #pragma unroll 1
       for (int i = 0; i < k_tiles; ++i, pipeline.advance())
-        mma_stage<height.count>(pipeline, warpgroup, staged + i * GROUPS_PER_STAGE, accum);
-    });
+        mma_stage_with_excess(pipeline, warpgroup, staged + i * GROUPS_PER_STAGE, accum);
+    } else {
+      with_height<BLOCK_M>(tile.rows(), [&](auto height) {
+#pragma unroll 1
+        for (int i = 0; i < k_tiles; ++i, pipeline.advance())
+          mma_stage<height.count>(pipeline, warpgroup, staged + i * GROUPS_PER_STAGE, accum);
+      });
+    }
     k_tile += k_tiles;
     // The next scales, or the epilogue, will overwrite the buffer.
     if (SCALED) sync_warpgroup(warpgroup);

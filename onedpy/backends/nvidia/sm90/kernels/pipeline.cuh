@@ -15,8 +15,8 @@ constexpr int MMAS_PER_ATOM = SWIZZLE_BYTES / MMA_K_BYTES;
 // A TMA box of K-major weights is one swizzle atom by BLOCK_N rows. N-major weights fill the same
 // room with a square for each warpgroup tile, whose rows are along K. A box of packed weights has
 // 256 elements of eight bytes for each warpgroup tile.
-constexpr int WARPGROUP_BOX_BYTES = MIXED_INPUT ? 2048 : WARPGROUP_N * SWIZZLE_BYTES;
-constexpr int WEIGHT_BOX_X = MIXED_INPUT ? 256 : SWIZZLE_BYTES;
+constexpr int WARPGROUP_BOX_BYTES = PACKED_WEIGHTS ? 2048 : WARPGROUP_N * SWIZZLE_BYTES;
+constexpr int WEIGHT_BOX_X = PACKED_WEIGHTS ? 256 : SWIZZLE_BYTES;
 constexpr int WEIGHT_BOX_BYTES = WARPGROUP_TILES * WARPGROUP_BOX_BYTES;
 constexpr int WEIGHT_BOXES = WARPGROUP_N * BLOCK_K * WEIGHT_BITS / 8 / WARPGROUP_BOX_BYTES;
 constexpr int SRC_BOX_BYTES = BLOCK_M * SWIZZLE_BYTES;

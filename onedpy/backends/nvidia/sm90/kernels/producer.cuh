@@ -85,7 +85,7 @@ FUNCTION void load_stage(const Args& args, const TensorMap& weights, const Tenso
   const int rows = loads * args.box_rows;
   barrier_arrive_expect_tx(pipeline.full_barrier(pipeline.stage),
                            SRC_OFFSET + SWIZZLE_ATOMS * rows * SWIZZLE_BYTES);
-  const int weights_y = MIXED_INPUT ? tile.column / WARPGROUP_N : tile.column;
+  const int weights_y = PACKED_WEIGHTS ? tile.column / WARPGROUP_N : tile.column;
   load_weight_boxes(args, pipeline, weights, k_tile, weights_y, weights_z);
   int row = multicast_rank() * args.box_rows;
   if (!VARIABLE_M && !GATHERS) load_src(pipeline, src, k_tile, row, tile.row, src_z);
@@ -105,8 +105,8 @@ FUNCTION void produce(const Args& args, const TensorMap& weights, const TensorMa
 #if GATHERS
     const RowGather gather(args, tile);
 #endif
-#if GROUPED && MIXED_INPUT
-    prefetch_scales(args, tile);  // The consumers are still at an earlier tile.
+#if GROUPED && PACKED_WEIGHTS
+    prefetch_scales(args, tile, tile.k_tile);  // The consumers are still at an earlier tile.
 #endif
 #pragma unroll 1
     for (int k_tile = tile.k_tile; k_tile < tile.k_tile_end; ++k_tile, pipeline.advance()) {

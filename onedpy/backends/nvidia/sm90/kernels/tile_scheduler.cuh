@@ -119,7 +119,7 @@ class TileScheduler {
   METHOD u32 total_m_tiles() const { return experts.total_m_tiles(args); }
   METHOD bool find_range() {
     // A tall tile that widens its weights has no registers to spare, and time enough to scan again.
-    if (MIXED_INPUT && VARIABLE_M) experts = ExpertWindow(args);
+    if (PACKED_WEIGHTS && VARIABLE_M) experts = ExpertWindow(args);
     return experts.find(args, index / n_tiles, range);
   }
   METHOD u32 index_in_range() const { return index - range.first_tile * n_tiles; }
