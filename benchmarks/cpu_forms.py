@@ -9,23 +9,16 @@ memory. The worst forms are printed last.
 """
 
 import argparse
-import re
 from functools import lru_cache
-from operator import attrgetter
-from typing import NamedTuple
 
 import onedpy as od
 from benchmarks.forms import COLD_BYTES, Form, call_by_call, cold_runner, in_turns, random
+from benchmarks.sweep import each, sweep
 
-WORST = 10
 ROUNDS = 8
 INT8 = Form("s8", "s8", scales="f32", src_scales="f32")
 W4A16 = Form("f32", "u4", scales="bf16", zero_points="u4", group=128)
 W4A8 = Form("s8", "s4", scales="bf16", group=128, src_scales="f32", src_group=128)
-
-
-def each(field, *values):
-    return [{field: value} for value in values]
 
 
 def groups_of_both(*sizes):
@@ -108,17 +101,6 @@ def products_per_us(types, impl, rounds):
     return form.m * form.k * form.n / us
 
 
-class Timing(NamedTuple):
-    name: str
-    m: int
-    us: float
-    over_floor: float
-    over_first: float
-
-    def __str__(self):
-        return f"{self.us:.0f}, {self.over_floor:.2f}, {self.over_first:.2f}"
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--isa", help="an instruction set to hold the kernels to")
@@ -135,30 +117,15 @@ def main():
     def runner_of(first):
         return cold_runner(first.pd(engine, impl), engine)
 
-    def measure(name, form, first):
+    def measure(form, first):
         pd = form.pd(engine, impl)
         is_integer = all(pd.desc(name).dtype.is_integer for name in ("src", "weights"))
         reading = sum(pd.desc(name).size for name in pd.args) / bandwidth
         floor = max(reading, form.m * form.k * form.n / rates[is_integer])
         us, first_us = call_by_call([cold_runner(pd, engine), runner_of(first)])
-        return Timing(name, form.m, us, us / floor, us / first_us)
+        return us, floor, first_us
 
-    heads = (f"M = {m} |" for m in options.rows)
-    print("| Form, as µs, over its floor and over its family's first |", *heads)
-    print("|---" * (1 + len(options.rows)) + "|")
-    timings = []
-    for family, (first, changes) in FAMILIES.items():
-        for change in ({}, *changes):
-            name = ", ".join((family, *(f"{key}={value}" for key, value in change.items())))
-            if re.search(options.match, name):
-                firsts = (first.but(m=m) for m in options.rows)
-                row = [measure(name, form.but(**change), form) for form in firsts]
-                print(f"| {name} |", *(f"{timing} |" for timing in row), flush=True)
-                timings += row
-    for field, title in (("over_floor", "floors"), ("over_first", "families' first forms")):
-        print(f"\nThe worst of {len(timings)}, over their {title}:\n")
-        for timing in sorted(timings, key=attrgetter(field), reverse=True)[:WORST]:
-            print(f"- {getattr(timing, field):.2f}: {timing.name}, M = {timing.m}")
+    sweep(FAMILIES, options.rows, options.match, measure)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,7 @@ TASKS = [
     *by_row("fused", fused, fused.ROWS),
     *by_row("runtime", matmuls, rows.RUNTIME_ROWS),
     Task("tuning", "", tuning.results, tuning.compilations),
+    Task("neighbours", "", others.between_neighbours),
     Task("reorder", "", others.reorders),
     Task("host", "", others.host_times),
     Task("calls", "", lambda _stream: calls.results("cuda")),

@@ -6,16 +6,29 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks.nvidia import fused_humming, fused_torch, fused_triton, rows
-from benchmarks.nvidia.layers import Layer, Run
+from benchmarks.nvidia import (
+    fused_deep_gemm,
+    fused_humming,
+    fused_torch,
+    fused_triton,
+    fused_vllm,
+    rows,
+)
+from benchmarks.nvidia.layers import FP8_TOLERANCE, Layer, Run
 from benchmarks.nvidia.matmuls import onedpy_us
-from benchmarks.nvidia.rows import CUBE, DECODE, SHAPES
+from benchmarks.nvidia.rows import CUBE, DECODE, SERVING, SHAPES
 from benchmarks.nvidia.timing import device_us
 from benchmarks.result import Result, label
 
 TOLERANCE = 2**-6  # some peers round the scales and the bias to bf16
 NEVER, ONCE, FOR_EACH_SHAPE = slice(0), slice(1), slice(None)
 REASON_LENGTH = 100
+PACKAGES = {
+    "Triton": "triton",
+    "Humming": "humming-kernels",
+    "vLLM": "vllm",
+    "DeepGEMM": "sgl-deep-gemm",
+}
 
 
 class Peer(NamedTuple):
@@ -23,11 +36,12 @@ class Peer(NamedTuple):
     calls: Callable  # from a Run, a call for each copy of the weights, which returns dst
     compiles: slice = NEVER
     activates: bool = False  # if not, it is timed without the layer's activation
+    tolerance: float = TOLERANCE
 
     def checked_calls(self, run):
         calls = self.calls(run)
         result = calls[-1]().float()
-        run.check(result if self.activates else run.layer.activate(result), TOLERANCE)
+        run.check(result if self.activates else run.layer.activate(result), self.tolerance)
         return calls
 
 
@@ -50,6 +64,11 @@ W8A8_PEERS = [
 SCALED_MM = Peer("row-wise `torch._scaled_mm` with bias, no GELU", fused_torch.scaled_mm)
 INT4PACK_MM = Peer("`torch._weight_int4pack_mm`", fused_torch.int4pack_mm)
 GROUPED_MM = Peer("`torch._grouped_mm`", fused_torch.grouped_mm)
+CUTLASS = Peer("vLLM's CUTLASS", fused_vllm.scaled_mm)
+# It rounds each group's scale to e4m3, and then each scaled weight.
+CUTLASS_W4A8 = Peer("vLLM's CUTLASS", fused_vllm.w4a8_mm, tolerance=FP8_TOLERANCE)
+W4A16_PEERS = [Peer("Marlin", fused_vllm.marlin), Peer("Machete", fused_vllm.machete)]
+DEEP_GEMM = Peer("DeepGEMM", fused_deep_gemm.calls)
 ROWS = [
     Row("W8A8 + scales + bias + GELU", rows.W8A8, W8A8_PEERS, SHAPES),
     Row("fp8 row-wise + bias + GELU", rows.FP8, [SCALED_MM], SHAPES),
@@ -57,12 +76,18 @@ ROWS = [
     Row("W4A16, groups of 128, zero points", rows.W4A16, [INT4PACK_MM], DECODE),
     Row("MXFP4 weights", rows.MXFP4, [HUMMING], SHAPES),
     Row("8 uneven experts, bf16", rows.BF16_EXPERTS, [GROUPED_MM], [CUBE]),
+    Row("W4A16, symmetric", rows.SYMMETRIC, W4A16_PEERS, SERVING),
+    Row("e4m3 × 4 bits", rows.W4A8_FP8, [CUTLASS_W4A8], SERVING),
+    Row("W8A8", rows.BARE_W8A8, [CUTLASS], SERVING),
+    Row("fp8 row-wise", rows.BARE_FP8, [CUTLASS], SERVING),
+    Row("… with `relaxed`", rows.RELAXED_FP8, [CUTLASS], SERVING),
+    Row("fp8 blocks", rows.COLUMN_MAJOR_BLOCKS, [DEEP_GEMM], SERVING),
 ]
 
 
 def versions():
     found = {}
-    for name, package in {"Triton": "triton", "Humming": "humming-kernels"}.items():
+    for name, package in PACKAGES.items():
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(package)
     return found

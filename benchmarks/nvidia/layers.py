@@ -37,17 +37,17 @@ class Layer:
     bias: str | None = None
     activation: str | None = None
     gated: bool = False
-    experts: bool = False
+    experts: int = 0
     runtime_m: bool = False
     accumulation: str = "strict"
 
-    def pd(self, engine, m, n, k):
+    def pd(self, engine, m, n, k, impl=None):
         src, weights, dst = self.types.split(":")
         m = od.RUNTIME if self.runtime_m else m
         dst_md = od.MemoryDesc((m, n), dst)
         post_ops = [od.Eltwise(self.activation)] if self.activation else []
         post_ops += [od.Binary("mul", dst_md)] * self.gated
-        batch = (len(EXPERT_ENDS),) * self.experts
+        batch = (self.experts,) if self.experts else ()
         return (od.grouped_matmul_pd if self.experts else od.matmul_pd)(
             engine,
             od.MemoryDesc((m, k), src),
@@ -55,14 +55,19 @@ class Layer:
             dst_md,
             od.Attr(self.scales, self.zero_points, post_ops, accumulation=self.accumulation),
             bias_md=self.bias and od.MemoryDesc((1, n), self.bias),
+            impl=impl,
         )
 
     def activate(self, sums):
         return ACTIVATIONS[self.activation](sums) if self.activation else sums
 
 
-def expert_ends(rows):
-    return [end * rows // EXPERT_ENDS[-1] for end in EXPERT_ENDS]
+def expert_ends(rows, experts):
+    """Eight experts are as uneven as EXPERT_ENDS, and any other number are chosen at random."""
+    if experts == len(EXPERT_ENDS):
+        return [end * rows // EXPERT_ENDS[-1] for end in EXPERT_ENDS]
+    chosen = torch.randint(experts, (rows,), generator=torch.Generator().manual_seed(rows))
+    return chosen.bincount(minlength=experts).cumsum(0).tolist()
 
 
 def random(dims, dtype):
@@ -104,8 +109,8 @@ class Run:
     `stored` has the inputs' plain bytes, with the weights as N×K, and `values` has them in f32.
     """
 
-    def __init__(self, layer, stream, shape):
-        self.layer, self.stream, self.pd = layer, stream, layer.pd(stream.engine, *shape)
+    def __init__(self, layer, stream, shape, impl=None):
+        self.layer, self.stream, self.pd = layer, stream, layer.pd(stream.engine, *shape, impl)
         src = od.MemoryDesc(shape[::2], self.pd.desc("src").dtype)
         self.desc = partial(self.pd.desc, src=src) if layer.runtime_m else self.pd.desc
         self.shape, self.args, self.values, self.stored = shape, {}, {}, {}
@@ -124,8 +129,8 @@ class Run:
             else:
                 stored, self.values[name] = random(desc.dims, desc.dtype)
             self.args[name], self.stored[name] = self.memory(name, stored), stored
-        self.ends = expert_ends(shape[0])
         if layer.experts:
+            self.ends = expert_ends(shape[0], layer.experts)
             self.stored["offsets"] = torch.tensor(self.ends, dtype=torch.int32, device="cuda")
             self.args["offsets"] = self.memory("offsets", self.stored["offsets"])
         self.dst = torch.empty(shape[:2], dtype=TORCH_TYPES[self.desc("dst").dtype], device="cuda")

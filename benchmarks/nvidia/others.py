@@ -14,9 +14,9 @@ import torch.nn.functional as F
 import onedpy as od
 from benchmarks.nvidia import peers
 from benchmarks.nvidia.layers import Run, random
-from benchmarks.nvidia.rows import BF16_BIAS, W8A8
+from benchmarks.nvidia.rows import BF16_BIAS, DECODE, W4A16, W8A8
 from benchmarks.nvidia.timing import device_us, host_us, rotated
-from benchmarks.result import Result
+from benchmarks.result import Result, label
 
 SQUARE = (8192, 8192)
 ACTIVATIONS = (4096, 14336)
@@ -88,6 +88,15 @@ def _reorder(name, stream, src_md, dst_md, attr=None):
     return Result(
         name, "a device copy of as many bytes", time, peers.copy((src_md.size + dst_md.size) // 2)
     )
+
+
+def between_neighbours(stream):
+    """Another library's kernel does not overlap its end with the next one's start, as ours do."""
+    calls, neighbour = Run(W4A16, stream, DECODE[0]).calls(), torch.zeros(1, device="cuda").zero_
+    pair = 2 * device_us([step for call in calls for step in (call, neighbour)])
+    ours = pair - device_us([neighbour] * len(calls))
+    name = f"W4A16, {label(DECODE[0])}, between PyTorch's kernels, less their time"
+    yield Result(name, "back to back", ours, device_us(calls))
 
 
 def host_times(stream):

@@ -14,6 +14,7 @@ MIDDLE = [(128, 4096, 4096)]
 LARGE = [(512, 4096, 4096), (4096, 4096, 4096), (4096, 14336, 4096), (8192, 8192, 8192)]
 SHAPES = DECODE + MIDDLE + LARGE
 CUBE = (4096, 4096, 4096)
+SERVING = [*DECODE, (64, 14336, 4096), (256, 14336, 4096), (777, 6144, 4096), CUBE]
 
 ROW_AND_COLUMN = {"src": od.Scales(axes=(0,)), "weights": od.Scales(axes=(1,))}
 MX = {
@@ -34,6 +35,8 @@ TO_BLOCKS = replace(
     TO_MX, scales=ROW_AND_COLUMN | {"dst": od.Scales(3, groups=(1, 128), dynamic=True)}
 )
 FP8 = replace(W8A8, types="f8_e4m3:f8_e4m3:bf16")
+BARE_W8A8, BARE_FP8 = (Layer(layer.types, ROW_AND_COLUMN) for layer in (W8A8, FP8))
+RELAXED_FP8 = replace(BARE_FP8, accumulation="relaxed")
 FP8_BLOCKS = Layer(
     FP8.types, {"src": od.Scales(3, groups=(1, 128)), "weights": od.Scales(3, groups=(128, 128))}
 )
@@ -52,6 +55,9 @@ def four_bits(types, scales="bf16", zero_points=None, group=128):
 
 
 W4A16 = four_bits("bf16:u4:bf16", zero_points="u4")
+SYMMETRIC = four_bits("bf16:s4:bf16")
+DEFAULT_TYPES = four_bits(W4A16.types, "f32", "s32")
+W4A16_BY_32 = four_bits(W4A16.types, zero_points="u4", group=32)
 W4A8 = four_bits("s8:s4:bf16")
 W4A8_FP8 = four_bits("f8_e4m3:s4:bf16")
 NVFP4 = four_bits("bf16:f4_e2m1:bf16", "f8_e4m3", group=16)
@@ -59,15 +65,15 @@ MXFP4 = Layer("bf16:f4_e2m1:bf16", {"weights": MX["weights"]})
 W8A16 = Layer("bf16:s8:bf16", {"weights": ROW_AND_COLUMN["weights"]})
 SWIGLU = Layer("bf16:bf16:bf16", activation="swish", gated=True)
 BF16_BIAS = Layer("bf16:bf16:bf16", bias="bf16")
-BF16_EXPERTS = Layer("bf16:bf16:bf16", experts=True)
+BF16_EXPERTS = Layer("bf16:bf16:bf16", experts=8)
 FP8_EXPERTS = Layer(
-    FP8.types, {"src": od.Scales(axes=(0,)), "weights": od.Scales(axes=(0, 2))}, experts=True
+    FP8.types, {"src": od.Scales(axes=(0,)), "weights": od.Scales(axes=(0, 2))}, experts=8
 )
 W4A16_EXPERTS = Layer(
     W4A16.types,
     {"weights": od.Scales(7, groups=(128, 1), dtype="bf16")},
     {"weights": od.ZeroPoints(7, groups=(128, 1), dtype="u4")},
-    experts=True,
+    experts=8,
 )
 
 
@@ -87,7 +93,7 @@ def reading(bits):
 
 def reading_experts(bits):
     """Of those that have rows."""
-    return lambda m, n, k: reading(bits)(m, n * len(set(expert_ends(m)) - {0}), k)
+    return lambda m, n, k: reading(bits)(m, n * len(set(expert_ends(m, 8)) - {0}), k)
 
 
 def aligned(m, n, k):
@@ -99,6 +105,7 @@ READ, BLOCKS = "reading the weights", "fp8, 1×128 and 128×128 scales"
 ACTIVE, FEW_ROWS = "reading the active experts", [(16, 4096, 4096)]
 ODD = [(4099, 4099, 4096), (17, 50257, 768)]
 W4_BITS, MX_BITS = 4 + (16 + 4) / 128, 4 + 8 / 32
+BATCHES = [(32, 14336, 4096), SERVING[2]]
 ROWS = [
     Row("W8A8 + scales + bias + GELU", W8A8, S8, peers.cublaslt_s8, SHAPES),
     Row("… u8 src with zero points", ASYMMETRIC, S8, peers.cublaslt_s8, SHAPES),
@@ -111,10 +118,15 @@ ROWS = [
     Row(BLOCKS, COLUMN_MAJOR_BLOCKS, "cuBLASLt's", peers.cublaslt_fp8_blocks, SHAPES[1:]),
     Row("… with row-major scales", FP8_BLOCKS, "cuBLASLt's", peers.cublaslt_fp8_blocks, SHAPES[1:]),
     Row("MXFP8 × MXFP8", Layer(FP8.types, MX), LINEAR, peers.linear, LARGE),
-    Row("W4A16, groups of 128, zero points", W4A16, READ, reading(W4_BITS), DECODE),
+    Row("W4A16, groups of 128, zero points", W4A16, READ, reading(W4_BITS), DECODE + BATCHES),
+    Row("… f32 scales, s32 zero points", DEFAULT_TYPES, READ, reading(4 + 64 / 128), DECODE),
+    Row("… groups of 32", W4A16_BY_32, READ, reading(4 + (16 + 4) / 32), DECODE),
     Row("W4A16, groups of 128, zero points", W4A16, LINEAR, peers.linear, SHAPES),
     Row("MXFP4 weights", MXFP4, READ, reading(MX_BITS), DECODE),
     Row("MXFP4 weights", MXFP4, LINEAR, peers.linear, SHAPES),
+    Row("NVFP4 weights", NVFP4, READ, reading(4 + 8 / 16), DECODE),
+    Row("s8 × 4 bits", W4A8, READ, reading(4 + 16 / 128), SERVING[:3]),
+    Row("s8 × 4 bits", W4A8, "onedpy's W8A8", BARE_W8A8, SERVING),
     Row("W8A16", W8A16, READ, reading(8), DECODE),
     Row("bf16 `silu(x @ w) * up`", SWIGLU, LINEAR, peers.linear, [DECODE[1], LARGE[2]]),
     Row(

@@ -25,6 +25,7 @@ from onedpy.torch.checkpoints import (
 )
 from onedpy.torch.embedding import QuantizedEmbedding
 from onedpy.torch.experts import QuantizedExperts
+from onedpy.torch.layer import set_accumulation
 from onedpy.torch.linear import GatedMLP, QuantizedLinear
 from onedpy.torch.loading import load_
 from onedpy.torch.parallel import (
@@ -55,6 +56,7 @@ __all__ = [
     "from_gptq",
     "load_",
     "quantize_",
+    "set_accumulation",
     "shard_experts",
     "summary",
 ]

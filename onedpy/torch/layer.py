@@ -37,6 +37,7 @@ class PackedLayer(nn.Module):
 
     # The float weight's type, if that is known.
     _float_type: torch.dtype | None = None
+    _accumulation = "strict"
 
     format = _stored_tensor("format")
     qweight = _stored_tensor("qweight")
@@ -71,7 +72,7 @@ class PackedLayer(nn.Module):
         )
 
     def _pack(self, stored: Stored) -> None:
-        packing, format = Packing.of(stored), stored.format
+        packing, format = Packing.of(stored, self._accumulation), stored.format
         order = stored.tensors.get("input_order")
         order = None if order is None else order.to(stored.device, copy=True)
         self.register_buffer("packed", packing.pack(stored), persistent=False)
@@ -195,12 +196,36 @@ class PackedLayer(nn.Module):
             return
         stored = stored.map(lambda t: t.to(self.packed.device))
         has_same_order = ("input_order" in stored.tensors) == (self.input_order is not None)
-        if has_same_order and Packing.of(stored).key == self._key:
+        if has_same_order and Packing.of(stored, self._accumulation).key == self._key:
             self._overwrite(stored)
             return
         self._pack(stored)
         if self._buffers.get("bias") is not None:  # An earlier state dict stays the old layer's.
             self.bias = self.get_buffer("bias").clone()
+
+
+def set_accumulation(model: nn.Module, mode: str) -> None:
+    """Choose how the quantised layers and experts in a model, or one layer, add their products.
+
+    Copies and pickles keep the mode, and state dicts do not hold it.
+
+    Args:
+        model: Any module that is or holds a quantised layer.
+        mode: "strict", which every layer starts with, or "relaxed", as in `Attr`. "relaxed" makes
+            the `fp8_rowwise` scheme's large matmuls faster on Hopper, and less accurate.
+
+    Raises:
+        InvalidArgument: The mode is neither of those, or the model has no quantised layer.
+    """
+    if mode not in ("strict", "relaxed"):
+        raise od.InvalidArgument(f"mode must be 'strict' or 'relaxed', not {mode!r}")
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    layers = [layer for layer in modules if isinstance(layer, PackedLayer)]
+    if not layers:
+        raise od.InvalidArgument(f"this {type(model).__name__} has no quantised layer")
+    for layer in layers:
+        packing = Packing.find(layer._key, layer.packed.device).with_accumulation(mode)
+        layer._accumulation, layer._key = mode, packing.key
 
 
 def _share(layer: PackedLayer) -> tuple[Any, ...]:

@@ -44,8 +44,11 @@ class Packing:
     `key` stands for all this in a custom op's arguments, which must be plain values.
     """
 
-    def __init__(self, format: Format, names: tuple[str, ...], device: torch.device) -> None:
+    def __init__(
+        self, format: Format, names: tuple[str, ...], device: torch.device, accumulation: str
+    ) -> None:
         self.format, self.names, self.device = format, names, device
+        self._accumulation = accumulation
         self._recipe = recipe = format.recipe
         self._plain = dict(self._plain_descs())
         self._descs = self._plain
@@ -61,24 +64,29 @@ class Packing:
         for name, desc in self._descs.items():
             self._offsets[name] = self.size
             self.size += desc.size + -desc.size % ALIGNMENT
-        self.key = json.dumps([format.fields(), names, repr(self._descs["qweight"])])
+        modes = [] if accumulation == "strict" else [accumulation]
+        self.key = json.dumps([format.fields(), names, repr(self._descs["qweight"]), *modes])
 
     @staticmethod
-    def of(stored: Stored) -> Packing:
+    def of(stored: Stored, accumulation: str = "strict") -> Packing:
         names = tuple(name for name in ARGUMENTS if name in stored.tensors)
-        return _packing(stored.format, names, stored.device)
+        return _packing(stored.format, names, stored.device, accumulation)
 
     @staticmethod
     @lru_cache(KEPT_PACKINGS)
     def find(key: str, device: torch.device) -> Packing:
-        fields, names, layout = json.loads(key)
-        packing = _packing(Format(**fields), tuple(names), device)
+        fields, names, layout, *modes = json.loads(key)
+        packing = _packing(Format(**fields), tuple(names), device, *modes or ["strict"])
         if packing.key != key:
             raise od.InvalidArgument(
                 f"the weights were packed as {layout}, which is not how {device} wants them: "
                 f"move layers with .to(), and save them with state_dict()"
             )
         return packing
+
+    def with_accumulation(self, accumulation: str) -> Packing:
+        """The packing of the same buffer, for matmuls that accumulate in another mode."""
+        return _packing(self.format, self.names, self.device, accumulation)
 
     def pack(self, stored: Stored) -> Tensor:
         packed = torch.zeros(self.size, dtype=torch.uint8, device=self.device)
@@ -177,7 +185,7 @@ class Packing:
             od.MemoryDesc((od.RUNTIME, k), recipe.activations or dtype),
             weights,
             dst,
-            od.Attr(scales, zero_points, post_ops),
+            od.Attr(scales, zero_points, post_ops, accumulation=self._accumulation),
             bias_md=None if bias is None else od.MemoryDesc((*(stack or [1]), n), bias),
             **routing,
         )

@@ -27,6 +27,7 @@ LAYER_STATE = {
     "scheme",
     "group_size",
     "_key",
+    "_accumulation",
     "_shape",
     "_float_type",
     "_was_frozen",

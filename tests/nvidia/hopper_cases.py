@@ -173,6 +173,7 @@ LAYERS = {
     "f4_bare": Matmul("bf16:f4_e2m1:f32", "ab:any:ab"),
     "f4_f32_scales": Matmul("bf16:f4_e2m1:f32", "ab:any:ab", scales={"weights": along_k(32)}),
     "default_types": DEFAULT_TYPES,
+    "f64_scales": W4A16.but(types="bf16:u4:f32", scales={"weights": along_k(32, "f64")}),
     "f16_bf16_scales": W4A16.but(types="f16:s4:f32", scales={"weights": along_k(64, "bf16")}),
     "w8a16": Matmul("bf16:s8:bf16", "ab:any:ab", scales={"weights": Param(-1)}),
     "u8_groups": W4A16.but(types="f16:u8:f32", zero_points={"weights": along_k(64, "u8")}),

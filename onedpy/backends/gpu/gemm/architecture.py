@@ -111,5 +111,7 @@ class Architecture(ABC):
         """Whether the mainloop can read, in place, weights that are contiguous along N."""
 
     @abstractmethod
-    def packed_weights_layout(self, dims: tuple[int, ...], dtype: DataType, src: DataType) -> MemoryDesc:
+    def packed_weights_layout(
+        self, dims: tuple[int, ...], dtype: DataType, src: DataType
+    ) -> MemoryDesc:
         """The layout of weights that a mainloop converts in registers, to multiply `src`."""

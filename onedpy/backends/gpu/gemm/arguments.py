@@ -76,9 +76,9 @@ class GemmArguments:
         """The scales and zero points that the mainloop applies."""
         if epilogue.mainloop.kind is not MainloopKind.DIRECT:
             operands = {
-                "src_scale": problem.src.scales,
-                "weights_scale": problem.weights.scales,
-                "weights_zero": problem.weights.zero_points,
+                "SrcScales": problem.src.scales,
+                "WeightsScales": problem.weights.scales,
+                "WeightsZeros": problem.weights.zero_points,
             }
             self.mainloop_operands = {name: self._accessor(o) for name, o in operands.items() if o}
 

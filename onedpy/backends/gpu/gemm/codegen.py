@@ -6,9 +6,10 @@ The kernel supplies the types and helpers that they name, such as `Tile`, `Coord
 from __future__ import annotations
 
 from onedpy.backends.gpu import printer
+from onedpy.backends.gpu.gemm.access import AccessPatterns
 from onedpy.backends.gpu.gemm.arguments import Accessor, GemmArguments
 from onedpy.backends.gpu.gemm.epilogue import Epilogue
-from onedpy.backends.gpu.gemm.mainloop import FP8, HALVES, Mainloop
+from onedpy.backends.gpu.gemm.mainloop import FP8, HALVES
 from onedpy.backends.gpu.printer import C_TYPES, CMath, Expr
 from onedpy.memory.dtypes import DataType
 from onedpy.primitives.epilogue import Correction, EltwiseStage
@@ -17,8 +18,10 @@ from onedpy.primitives.problem import Matmul
 
 PACKED_CONVERSIONS = (*HALVES, *FP8, DataType.s8, DataType.u8)
 """The types for which the kernel has a `pack_<type>`, which converts a register's worth at once."""
-NEUTRAL_VALUES = {"src_scale": 1, "weights_scale": 1, "weights_zero": 0}
+NEUTRAL_VALUES = {"SrcScales": 1, "WeightsScales": 1, "WeightsZeros": 0}
 """What the mainloop reads for each of its operands if the problem has none."""
+SCALE_VECTOR = 8
+"""The neighbouring columns whose scales are loaded at once, if their layout allows."""
 
 
 class FastMath(CMath):
@@ -170,29 +173,32 @@ FUNCTION const u8* src_row_or_null(const Args& args, u64 row) {{
     return "\n".join(lines)
 
 
-def scale_functions(mainloop: Mainloop, arguments: GemmArguments) -> str:
-    """The functions through which the mainloop reads scales and zero points that vary along K."""
-    weight = printer.decode("code", mainloop.weights, "float")
-    readers = (_reader(name, arguments.mainloop_operands.get(name)) for name in NEUTRAL_VALUES)
-    return "\n".join([*readers, f"FUNCTION float decode_weight(u32 code) {{ return {weight}; }}"])
+def scale_operands(epilogue: Epilogue, arguments: GemmArguments) -> str:
+    """The types through which the mainloop reads scales and zero points that vary along K."""
+    weight = printer.decode("code", epilogue.mainloop.weights, "float")
+    operands = arguments.mainloop_operands
+    types = (_operand_type(name, operands.get(name), epilogue.patterns) for name in NEUTRAL_VALUES)
+    return "\n".join([*types, f"FUNCTION float decode_weight(u32 code) {{ return {weight}; }}"])
 
 
-def _reader(name: str, accessor: Accessor | None) -> str:
-    """Loading and decoding are separate functions, so that a kernel can work while it waits."""
-    offset, prefetch, bits, value = "0", "", "0", str(NEUTRAL_VALUES[name])
+def _operand_type(name: str, accessor: Accessor | None, patterns: AccessPatterns) -> str:
+    bits, alignment, pointer, offset, value = 0, 1, "nullptr", "0", str(NEUTRAL_VALUES[name])
     if accessor:
-        pointer, dtype = accessor.pointer, accessor.operand.dtype
+        operand, pointer = accessor.operand, accessor.pointer
+        is_rounded = operand.dtype is DataType.f64  # The kernel makes an f32 of it as it loads.
+        loaded = DataType.f32 if is_rounded else operand.dtype
+        bits, value = operand.dtype.bits, str(printer.decode("code", loaded, "float"))
         offset = str(accessor.offset("at.row", "at.column"))
-        prefetch = f"PREFETCH({pointer} + i * {dtype.bits} / 8)"
-        bits, code = f"load_{dtype.bits}({pointer}, i)", "bits"
-        if dtype.bits == 4:
-            bits, code = f"load_8({pointer}, i / 2)", "bits >> i % 2 * 4 & 15"
-        value = str(printer.decode(code, dtype, "float"))
-    locate = f"const int batch = at.batch; const u64 i = {offset};"
+        is_aligned = patterns.alignment(operand) % SCALE_VECTOR == 0
+        if name != "SrcScales" and is_aligned and not is_rounded:
+            alignment = SCALE_VECTOR
     return f"""
-FUNCTION void prefetch_{name}(const Args& args, Coord at) {{ {locate} {prefetch}; }}
-FUNCTION u32 load_{name}(const Args& args, Coord at) {{ {locate} return {bits}; }}
-FUNCTION float decode_{name}(const Args& args, Coord at, u32 bits) {{ {locate} return {value}; }}"""
+struct {name} {{
+  static constexpr int BITS = {bits}, ALIGNMENT = {alignment};
+  FUNCTION const u8* base(const Args& args) {{ return {pointer}; }}
+  FUNCTION u64 index(const Args& args, Coord at) {{ const int batch = at.batch; return {offset}; }}
+  FUNCTION float decode(u32 code) {{ return {value}; }}
+}};"""
 
 
 def _corrected_fits_s32(problem: Matmul) -> bool:

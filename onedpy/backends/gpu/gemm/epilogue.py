@@ -6,6 +6,7 @@ neighbouring columns in each thread. From there on nothing depends on the MMA's 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from onedpy.backends.gpu.gemm.access import AccessPatterns
@@ -22,6 +23,8 @@ from onedpy.primitives.problem import Arithmetic, Matmul
 
 THREAD_COLUMNS = 8
 """The columns of one row that a thread finishes in a pass."""
+UNALIGNED_COLUMNS = 2
+"""Without vectors it has only this many, in as many rows as make up the same number."""
 PASS_ROWS = 16
 """The rows of a subtile that a warpgroup finishes in a pass."""
 MAX_VECTOR_BITS = 128
@@ -90,10 +93,12 @@ class Epilogue:
         return operands + THREAD_COLUMNS * (self.mainloop.column_sums + self.mainloop.row_sums)
 
     def _registers(self, operand: Operand) -> int:
-        """The registers of a thread that hold one row of an operand."""
-        columns = THREAD_COLUMNS if self.patterns.varies(operand, -1) else 1
+        """The registers of a thread that hold an operand for one pass."""
+        columns = THREAD_COLUMNS if self.vector_width > 1 else UNALIGNED_COLUMNS
+        extents = {-2: THREAD_COLUMNS // columns, -1: columns}
+        count = math.prod(n for axis, n in extents.items() if self.patterns.varies(operand, axis))
         bits = operand.dtype.bits
-        return columns * (bits if self.is_vectorized(operand) else max(bits, 32)) // 32
+        return count * (bits if self.is_vectorized(operand) else max(bits, 32)) // 32
 
 
 def fuses_dynamic_scales(arch: Architecture, problem: Matmul) -> bool:

@@ -88,8 +88,6 @@ def select_mainloop(arch: Architecture, problem: Matmul) -> Mainloop:
     """Raises Decline for types and quantisation that the tensor cores cannot take."""
     src, weights = problem.inputs
     group_size = math.gcd(_group(-1, src.scales, src.zero_points), _weights_k_group(weights))
-    scales = (tensor.scales for tensor in problem.inputs)
-    require(all(s.dtype.bits <= 32 for s in scales if s), "scales along K are f64")
     if src.dtype.is_integer and weights.dtype.is_integer:
         return _integer(arch, problem, group_size)
     require(not src.dtype.is_integer, "src is an integer and weights are not")

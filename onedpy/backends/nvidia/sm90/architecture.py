@@ -30,6 +30,7 @@ class Hopper(Architecture):
             *(one(32, split_k=n, blocks_per_sm=2, swizzle_atoms=2) for n in SPLITS),
             *(one(64, split_k=n, swizzle_atoms=2) for n in (1, 2)),
             *(one(128, split_k=n, swizzle_atoms=atoms) for n in (1, 2)),
+            two(64, swizzle_atoms=2),
             two(128, swizzle_atoms=atoms),
             *(two(block_m, multicast=n) for block_m in (192, 256) for n in (1, 2)),
         ]
@@ -38,12 +39,11 @@ class Hopper(Architecture):
         if mainloop.wide_dst_groups:
             return dict.fromkeys(replace(t, warpgroups=2, blocks_per_sm=1) for t in found)
         if mainloop.widens:
-            found += [one(16, split_k=n, blocks_per_sm=2, swizzle_atoms=2) for n in SPLITS]
-            found += [one(64, split_k=n, blocks_per_sm=2) for n in (1, 2)]
-            found += [two(64, split_k=n, swizzle_atoms=2) for n in (1, 2)]
+            found += [one(64, blocks_per_sm=2)]
         if is_mixed:
             sliced = partial(two, sliced_k=True)
             found += [
+                two(32, swizzle_atoms=4),
                 sliced(16, blocks_per_sm=2, swizzle_atoms=4),
                 sliced(32, split_k=2, blocks_per_sm=2, swizzle_atoms=2),
                 *(sliced(64, split_k=n, swizzle_atoms=4) for n in (1, 2)),
@@ -67,7 +67,9 @@ class Hopper(Architecture):
         transposes = mainloop.kind is MainloopKind.DIRECT and mainloop.weights in HALVES
         return transposes and tensor_map.is_addressable(weights)
 
-    def packed_weights_layout(self, dims: tuple[int, ...], dtype: DataType, src: DataType) -> MemoryDesc:
+    def packed_weights_layout(
+        self, dims: tuple[int, ...], dtype: DataType, src: DataType
+    ) -> MemoryDesc:
         """Each TMA box of 64 columns is in the order of wgmma's A fragments.
 
         That is by warp, then by thread, then by wgmma, and last the elements of a fragment in the

@@ -39,6 +39,7 @@ def constants(problem: Matmul, half: DataType) -> dict[str, int]:
         "MAY_OVERFLOW": may_overflow,
         "WIDE_SCALES": wide_scales,
         "SCALES_EXCEED_F16": exceeds_f16,
+        "E8M0_SCALES": scales is DataType.e8m0,
         "E4M3_SCALES": scales is DataType.f8_e4m3,
         "WIDE_ZERO_POINTS": wide_zeros,
     }

@@ -69,7 +69,7 @@ class GemmSource:
 
     def _text(self, tiling: Tiling) -> str:
         mainloop = self.mainloop
-        batch_functions, scale_functions, epilogue = self._generated
+        batch_functions, scale_operands, epilogue = self._generated
         constants = self._problem_constants | self._tiling_constants(tiling)
         return "\n".join(
             [
@@ -86,7 +86,8 @@ class GemmSource:
                 hopper_source("tile_scheduler"),
                 wgmma.definitions(tiling, self.weights.is_n_major),
                 *map(hopper_source, ("pipeline", "accumulators", "epilogue_operands")),
-                scale_functions,
+                scale_operands,
+                hopper_source("scales"),
                 *map(hopper_source, _mainloop_files(tiling)),
                 hopper_source("producer"),
                 epilogue,
@@ -101,7 +102,7 @@ class GemmSource:
         """The definitions that depend on the problem, and not on the tiling."""
         return (
             codegen.batch_functions(self.arguments),
-            codegen.scale_functions(self.mainloop, self.arguments),
+            codegen.scale_operands(self.epilogue, self.arguments),
             codegen.EpiloguePrinter(self.epilogue, self.arguments).source(),
         )
 

@@ -49,7 +49,8 @@ FUNCTION u32 e4m3_to_f16(const u32* words, int i) {
 
 // Dequantises any weights, one element at a time, in f32.
 struct InSingles {
-  static constexpr bool SCALES_ACCUMULATORS = false, TAKES_ALL = !MAY_OVERFLOW;
+  static constexpr bool SCALES_ACCUMULATORS = false, TAKES_EXPONENTS = false;
+  static constexpr bool TAKES_ALL = !MAY_OVERFLOW;
   // An integer that is written into the mantissa of this number gives exactly their sum.
   static constexpr float BASE = two_to(23);
 
@@ -115,6 +116,7 @@ struct InPairs {
   static constexpr bool LIMITS_SCALES = SCALED && SHIFT && !HEADROOM;
   static constexpr float LARGEST_SCALE = two_to(LIMITS_SCALES ? EXPONENT_BIAS - SHIFT : 0);
   static constexpr float LARGEST_ZERO = 112.0f;  // Added to 2^7 and a BIAS, it is still a bf16.
+  static constexpr bool TAKES_EXPONENTS = BF16 && WEIGHTS_E2M1 && E8M0_SCALES;
   static constexpr bool TAKES_ALL =
       !(WIDE_ZERO_POINTS || LIMITS_SCALES || (MAY_OVERFLOW && !SCALES_ACCUMULATORS));
 
@@ -158,6 +160,12 @@ struct InPairs {
     return half2_fma(value, high, half2_mul(value, low));
   }
 };
+
+// Where TAKES_EXPONENTS holds, an e8m0 code goes straight into the exponents of a bf16 pair.
+constexpr u32 LARGEST_EXPONENT = 128;  // This is the code of InPairs::LARGEST_SCALE.
+FUNCTION DequantParams params_of_exponent(u32 code) {
+  return {(code + InPairs::SHIFT) * (0x10001u << MANTISSA_BITS), 0};
+}
 
 #if DEQUANTIZES_PAIRS
 typedef InPairs Usual;

@@ -4,9 +4,6 @@
 // columns. That coalesces all accesses to dst and to the operands, lets split-K and sliced-K reduce
 // their partial results, and limits the generated code to one subtile's worth.
 
-#ifndef X_OLDSTORE
-#define X_OLDSTORE 0
-#endif
 // Four words of padding in each row avoid bank conflicts. With vectors of eight they go in the
 // middle of the row, which also keeps its two halves in different banks.
 constexpr int PITCH = WARPGROUP_N + 4;
@@ -69,11 +66,12 @@ template <int COUNT> FUNCTION void reduce_parts(const Accum* from, Accum* to) {
   }
 }
 
-FUNCTION void read_row(const Accum* first, Accum (&to)[THREAD_COLUMNS]) {
+// Reads this thread's elements, of which `first` is the first, from rows that are `pitch` apart.
+FUNCTION void read_elements(const Accum* first, int pitch, Accum (&to)[THREAD_ELEMENTS]) {
   constexpr int COUNT = VECTOR_WIDTH < 4 ? 1 : 4;
 #pragma unroll
-  for (int i = 0; i < THREAD_COLUMNS; i += COUNT)
-    reduce_parts<COUNT>(first + thread_column_offset(i), to + i);
+  for (int i = 0; i < THREAD_ELEMENTS; i += COUNT)
+    reduce_parts<COUNT>(first + thread_row_offset(i) * pitch + thread_column_offset(i), to + i);
 }
 
 FUNCTION void store_vector_if(bool predicate, u8* address, const Real* values) {
@@ -89,35 +87,11 @@ FUNCTION void store_vector_if(bool predicate, u8* address, const Real* values) {
   store_if<VECTOR_WIDTH * DST_BYTES>(predicate, address, words);
 }
 
-// Rows that are not aligned are stored one element at a time. A warp first exchanges its results
-// through the part of the buffer that it has just read, so that each store covers 32 neighbours.
-FUNCTION void store_unaligned(const Args& args, const Tile& tile, int subtile, int pass,
-                              int warpgroup, const Real (&results)[THREAD_COLUMNS]) {
-  constexpr int WARP_ROWS = WARP_SIZE / THREADS_PER_ROW;
-  const int lane = threadIdx.x % WARP_SIZE, first_row = thread_row(pass) - lane / THREADS_PER_ROW;
-  u32* buffer = epilogue_buffer<u32>(warpgroup_tile_of(warpgroup));
-#pragma unroll
-  for (int i = 0; i < THREAD_COLUMNS; ++i)
-    buffer[buffer_index(thread_row(pass), thread_column(i))] = encode_dst(results[i]);
-  __syncwarp();
-#pragma unroll
-  for (int i = 0; i < WARP_ROWS; ++i) {
-    const u32 row = u32(tile.row) + subtile * SUBTILE_ROWS + first_row + i;
-    u8* address = dst_address(args, tile.batch, row, tile.column + lane);
-#pragma unroll
-    for (int column = 0; column < WARPGROUP_N; column += WARP_SIZE) {
-      const bool inside = row < tile.row_end && tile.column + column + lane < args.n;
-      store_if<DST_BYTES>(inside, address + column * DST_BYTES,
-                          {buffer[buffer_index(first_row + i, column + lane)]});
-    }
-  }
-}
-
 #ifdef DST_GROUP_N
 // The maximum over the threads that share a dynamic scale. If its group spans two warpgroup tiles,
 // the warpgroups exchange their maxima through the padding of their epilogue buffers.
 FUNCTION float group_max(float value, int pass, int warpgroup) {
-  static_assert(VECTOR_WIDTH == THREAD_COLUMNS, "a thread's columns must be in one group");
+  static_assert(VECTOR_WIDTH == THREAD_ELEMENTS, "a thread's columns must be in one group");
 #pragma unroll
   for (int lanes = 1; lanes < min(DST_GROUP_N / VECTOR_WIDTH, THREADS_PER_ROW); lanes *= 2)
     value = fmaxf(value, __shfl_xor_sync(~0u, value, lanes));
@@ -133,7 +107,7 @@ FUNCTION float group_max(float value, int pass, int warpgroup) {
 
 // Stores the dynamic scale of this thread's group, and divides the results by it.
 FUNCTION void quantize(const Args& args, int batch, u32 row, u32 column, bool inside, int pass,
-                       int warpgroup, float (&results)[THREAD_COLUMNS]) {
+                       int warpgroup, float (&results)[THREAD_ELEMENTS]) {
   float amax = 0.0f;
 #pragma unroll
   for (float result : results) amax = fmaxf(amax, magnitude(result));
@@ -162,29 +136,32 @@ FUNCTION void load_first_operands(const Args& args, const Tile& tile, Operands& 
 FUNCTION void store_pass(const Args& args, const Tile& tile, int subtile, int pass, int warpgroup,
                          const Operands& operands) {
   const Accum* buffer = epilogue_buffer<Accum>(warpgroup_tile_of(warpgroup));
-  Accum accum[THREAD_COLUMNS], column_sums[THREAD_COLUMNS] = {}, row_sum = 0;
-  read_row(buffer + buffer_index(thread_row(0), thread_column(0)) + pass * PASS_ROWS * PITCH,
-           accum);
-  if (COLUMN_SUMS) read_row(buffer + buffer_index(COLUMN_SUMS_ROW, thread_column(0)), column_sums);
-  if (ROW_SUMS) reduce_parts<1>(buffer + ROW_SUMS_ROW * PITCH + thread_row(pass), &row_sum);
-  Real results[THREAD_COLUMNS];
+  Accum accum[THREAD_ELEMENTS], column_sums[THREAD_ELEMENTS] = {}, row_sums[PASS_THREAD_ROWS] = {};
+  read_elements(buffer + buffer_index(thread_row(0), thread_column(0)) + pass * PASS_ROWS * PITCH,
+                PITCH, accum);
+  if (COLUMN_SUMS)
+    read_elements(buffer + buffer_index(COLUMN_SUMS_ROW, thread_column(0)), 0, column_sums);
 #pragma unroll
-  for (int i = 0; i < THREAD_COLUMNS; ++i)
-    results[i] = evaluate(args, operands, pass, i, accum[i], row_sum, column_sums[i]);
-  if (!X_OLDSTORE && VECTOR_WIDTH == 1 && DST_BYTES <= 4)
-    return store_unaligned(args, tile, subtile, pass, warpgroup, results);
+  for (int i = 0; i < ROW_SUMS * PASS_THREAD_ROWS; ++i)
+    reduce_parts<1>(buffer + ROW_SUMS_ROW * PITCH + thread_row(pass) + i, row_sums + i);
+  Real results[THREAD_ELEMENTS];
+#pragma unroll
+  for (int i = 0; i < THREAD_ELEMENTS; ++i)
+    results[i] = evaluate(args, operands, pass, i, accum[i], row_sums[thread_row_offset(i)],
+                          column_sums[i]);
 
-  const u32 row = u32(tile.row) + subtile * SUBTILE_ROWS + thread_row(pass);
+  const u32 first_row = u32(tile.row) + subtile * SUBTILE_ROWS + thread_row(pass);
   const u32 column = u32(tile.column) + thread_column(0);
 #ifdef DST_GROUP_N
-  quantize(args, tile.batch, row, column, row < tile.row_end && column < args.n, pass, warpgroup,
-           results);
+  quantize(args, tile.batch, first_row, column, first_row < tile.row_end && column < args.n, pass,
+           warpgroup, results);
 #endif
-  u8* address = dst_address(args, tile.batch, row, column);
 #pragma unroll
-  for (int i = 0; i < THREAD_COLUMNS; i += VECTOR_WIDTH) {
+  for (int i = 0; i < THREAD_ELEMENTS; i += VECTOR_WIDTH) {
+    const u32 row = first_row + thread_row_offset(i);
+    u8* address = dst_address(args, tile.batch, row, column) + thread_column_offset(i) * DST_BYTES;
     const bool inside = row < tile.row_end && column + thread_column_offset(i) < args.n;
-    store_vector_if(inside, address + thread_column_offset(i) * DST_BYTES, results + i);
+    store_vector_if(inside, address, results + i);
   }
 }
 

@@ -44,7 +44,8 @@ FUNCTION void store_rounded(const Args& args, const Tile& tile, int warpgroup,
 #pragma unroll
   for (int block = 0; block < M_BLOCKS; ++block) {
     const u32 first_row = tile.row + block_row(warpgroup, block) + warp * WARP_ROWS;
-    if (first_row >= tile.row_end) break;
+    // A branch that differs between warps would cost the mainloop its uniform registers.
+    if (block_row(warpgroup, block) >= tile.rows()) break;
     __syncwarp();
     const u32 own_row = address_of(buffer) + lane % WARP_ROWS * ROW_BYTES;
 #pragma unroll

@@ -1,19 +1,23 @@
 // How the epilogue's threads divide a subtile, and how they load, compute and convert their
 // elements.
 //
-// Eight threads cover one row of a warpgroup tile. Each has eight columns, in vectors of
-// VECTOR_WIDTH. The threads' vectors interleave, so that a warp's accesses are coalesced.
+// In each pass a thread has eight elements. They are in one row, in vectors of VECTOR_WIDTH, and the
+// threads' vectors interleave so that a warp's accesses are coalesced. If rows are not aligned for
+// vectors, the whole warp shares a row instead, and a thread has two columns in each of four rows.
 
-constexpr int THREADS_PER_ROW = 8;
-constexpr int THREAD_COLUMNS = WARPGROUP_N / THREADS_PER_ROW;
-constexpr int PASS_ROWS = WARPGROUP_SIZE / THREADS_PER_ROW;
+constexpr int THREAD_ELEMENTS = 8;
+constexpr int THREAD_COLUMNS = VECTOR_WIDTH > 1 ? THREAD_ELEMENTS : WARPGROUP_N / WARP_SIZE;
+constexpr int PASS_THREAD_ROWS = THREAD_ELEMENTS / THREAD_COLUMNS;
+constexpr int THREADS_PER_ROW = WARPGROUP_N / THREAD_COLUMNS;
+constexpr int PASS_ROWS = WARPGROUP_SIZE * THREAD_ELEMENTS / WARPGROUP_N;
 constexpr int PASSES = (SUBTILE_ROWS + PASS_ROWS - 1) / PASS_ROWS;
 
 FUNCTION int thread_row(int pass) {
-  return pass * PASS_ROWS + threadIdx.x % WARPGROUP_SIZE / THREADS_PER_ROW;
+  return pass * PASS_ROWS + threadIdx.x % WARPGROUP_SIZE / THREADS_PER_ROW * PASS_THREAD_ROWS;
 }
+FUNCTION int thread_row_offset(int i) { return i / THREAD_COLUMNS; }
 FUNCTION int thread_column_offset(int i) {
-  return i / VECTOR_WIDTH * VECTOR_WIDTH * THREADS_PER_ROW + i % VECTOR_WIDTH;
+  return i % THREAD_COLUMNS / VECTOR_WIDTH * VECTOR_WIDTH * THREADS_PER_ROW + i % VECTOR_WIDTH;
 }
 FUNCTION int thread_column(int i) {
   return threadIdx.x % THREADS_PER_ROW * VECTOR_WIDTH + thread_column_offset(i);
@@ -43,7 +47,9 @@ template <int BITS> FUNCTION typename Code<BITS>::Type load_code(const u8* base,
 // A thread's elements of one operand, for one subtile. They are decoded only when they are used,
 // since the first use waits for the load. Coordinates past the edge of dst are clamped to it.
 template <int BITS, bool BY_ROW, bool BY_COLUMN, bool VECTORIZED> struct Fragment {
-  static constexpr int ROWS = BY_ROW ? PASSES : 1, COLUMNS = BY_COLUMN ? THREAD_COLUMNS : 1;
+  static constexpr int EACH_PASS = BY_ROW ? PASS_THREAD_ROWS : 1;
+  static constexpr int ROWS = BY_ROW ? PASSES * EACH_PASS : 1;
+  static constexpr int COLUMNS = BY_COLUMN ? THREAD_COLUMNS : 1;
   static constexpr int STEP = VECTORIZED ? VECTOR_WIDTH : 1;
   typedef Words<VECTORIZED ? VECTOR_WIDTH * BITS / 32 : 1> Vector;
 
@@ -53,19 +59,21 @@ template <int BITS, bool BY_ROW, bool BY_COLUMN, bool VECTORIZED> struct Fragmen
   template <class Offset>
   METHOD void load(const u8* base, const Tile& tile, u32 row, int pass, u32 n, Offset offset) {
 #pragma unroll
-    for (int i = 0; i < COLUMNS; i += STEP) {
-      const u64 at = offset(min(row + thread_row(pass), tile.row_end - 1u),
+    for (int j = 0; j < EACH_PASS * COLUMNS; j += STEP) {
+      const int r = pass * EACH_PASS + j / COLUMNS, i = j % COLUMNS;
+      const u64 at = offset(min(row + thread_row(pass) + j / COLUMNS, tile.row_end - 1u),
                             min(u32(tile.column) + thread_column(i), n - STEP));
       if (VECTORIZED)
-        vectors[pass][i / STEP] = *reinterpret_cast<const Vector*>(base + at * (BITS / 8));
-      else elements[pass][i] = load_code<BITS>(base, at);
+        vectors[r][i / STEP] = *reinterpret_cast<const Vector*>(base + at * (BITS / 8));
+      else elements[r][i] = load_code<BITS>(base, at);
     }
   }
 
   METHOD typename Code<BITS>::Type at(int pass, int i) const {
-    if (!VECTORIZED) return elements[pass % ROWS][i % COLUMNS];
+    const int r = (pass * PASS_THREAD_ROWS + thread_row_offset(i)) % ROWS;
+    if (!VECTORIZED) return elements[r][i % COLUMNS];
     const int bit = i % STEP * BITS;
-    return vectors[pass % ROWS][i / STEP].at[bit / 32] >> bit % 32 & u32(~0ull >> (64 - BITS));
+    return vectors[r][i / STEP].at[bit / 32] >> bit % 32 & u32(~0ull >> (64 - BITS));
   }
 };
 

@@ -45,18 +45,18 @@ struct ScaleLoader {
   }
 
   METHOD void load(const Args& args, const Tile& tile, int k_tile) {
-    columns = load_weights_scale(args, weights_coord(args, tile, k_tile));
+    columns = load_bits<WeightsScales>(args, weights_coord(args, tile, k_tile));
 #pragma unroll
     for (int i = 0; i < THREAD_ROWS; ++i)
-      rows[i] = load_src_scale(args, src_coord(args, tile, k_tile, i));
+      rows[i] = load_bits<SrcScales>(args, src_coord(args, tile, k_tile, i));
   }
 
   METHOD void decode(const Args& args, const Tile& tile, int k_tile,
                      float (&to)[THREAD_ROWS]) const {
-    const float scale = decode_weights_scale(args, weights_coord(args, tile, k_tile), columns);
+    const float scale = ::decode<WeightsScales>(args, weights_coord(args, tile, k_tile), columns);
 #pragma unroll
     for (int i = 0; i < THREAD_ROWS; ++i)
-      to[i] = decode_src_scale(args, src_coord(args, tile, k_tile, i), rows[i]) * scale;
+      to[i] = ::decode<SrcScales>(args, src_coord(args, tile, k_tile, i), rows[i]) * scale;
   }
 };
 

@@ -26,19 +26,9 @@ template <int GROUPS> struct WeightsOperands {
 
   // Each fragment is widened while the wgmma before it runs.
   METHOD const auto& operand(int i, bool is_new) {
-#if X_UPFRONT
-    if (is_new && i == 0) {
-#pragma unroll
-      for (int j = 0; j < GROUPS * MMAS_PER_GROUP; ++j)
-        widener.fill(j, zeros[j / MMAS_PER_GROUP], fragments[j]);
-      fence_operand(fragments);
-    }
-    if (i == 0) warpgroup_arrive();
-#else
     if (is_new) widener.fill(i, zeros[i / MMAS_PER_GROUP], fragments[i]);
     if (is_new) fence_operand(fragments[i]);
     if (is_new || i == 0) warpgroup_arrive();
-#endif
     return fragments[i];
   }
 };
@@ -79,6 +69,11 @@ FUNCTION void mma_groups(const Pipeline& pipeline, A a, int first, const GroupSc
                          bool ends_stage, Accumulators& accum) {
   constexpr int ROWS = HEIGHT > MMA_ROWS ? HEIGHT / 2 : HEIGHT;
   const GmmaDescriptor src = pipeline.descriptor(src_offset(0));
+  float2 columns[GROUPS];
+#pragma unroll
+  for (int i = 0; i < GROUPS; ++i)
+    columns[i] = COLUMN_WORDS ? scales[first + i].of_own_columns(A::FACTOR)
+                              : float2{WIDENED_SCALE, WIDENED_SCALE};
 #pragma unroll
   for (int row = 0; row < HEIGHT; row += ROWS) {
     PartialAccum partial[GROUPS][ROWS / 2];
@@ -93,7 +88,7 @@ FUNCTION void mma_groups(const Pipeline& pipeline, A a, int first, const GroupSc
     fence_operand(partial);
     if (ends_stage && row + ROWS == HEIGHT) pipeline.consumer_release(pipeline.stage);
 #pragma unroll
-    for (int i = 0; i < GROUPS; ++i) promote(partial[i], row, scales[first + i], A::FACTOR, accum);
+    for (int i = 0; i < GROUPS; ++i) promote(partial[i], row, scales[first + i], columns[i], accum);
   }
 }
 
@@ -133,9 +128,7 @@ FUNCTION void mainloop(const Args& args, const Tile& tile, int warpgroup, Pipeli
     bool has_excess = false;
     if (SCALED) {
       has_excess = stage_scales(args, tile, k_tile, staged);
-#if WIDENS
       prefetch_scales(args, tile, k_tile + k_tiles);
-#endif
       // The vote tells the compiler that the warp agrees, which keeps the pipeline in uniform
       // registers.
       if (COLUMN_WORDS > EXCESS)

@@ -88,9 +88,7 @@ FUNCTION void consume(const Args& args, int warpgroup, Pipeline pipeline) {
   for (TileScheduler scheduler(args, warpgroup_tile_of(warpgroup)); scheduler.next(tile);) {
     Accumulators accum;
     Operands operands;
-#if PACKED_WEIGHTS
     prefetch_scales(args, tile, tile.k_tile);
-#endif
     await_previous_grid();
     if (PRELOAD_OPERANDS) load_first_operands(args, tile, operands);
     fence_operand(accum.at);

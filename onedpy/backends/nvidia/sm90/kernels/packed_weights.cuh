@@ -30,13 +30,3 @@ FUNCTION u32 and_xor(u32 a, u32 b, u32 c) {
 FUNCTION constexpr float two_to(int exponent) {
   return __builtin_bit_cast(float, (127 + exponent) << 23);
 }
-
-// A tile of few rows cannot hide the latency of its scales, so they are prefetched from a k-tile
-// on. That changes nothing that a kernel sees, so it may start while the previous grid still runs.
-FUNCTION void prefetch_scales(const Args& args, const Tile& tile, int k_tile) {
-  const u32 thread = threadIdx.x % WARPGROUP_SIZE, k = k_tile * BLOCK_K + thread / 2 * GROUP_K;
-  const Coord at = {tile.batch, k, min(tile.column + thread % 2 * (WARPGROUP_N / 2), args.n - 1u)};
-  if (!SCALED || BLOCK_M > 64 || k >= min(tile.k_tile_end * BLOCK_K, args.k)) return;
-  prefetch_weights_scale(args, at);
-  prefetch_weights_zero(args, at);
-}

@@ -105,9 +105,8 @@ FUNCTION void produce(const Args& args, const TensorMap& weights, const TensorMa
 #if GATHERS
     const RowGather gather(args, tile);
 #endif
-#if GROUPED && PACKED_WEIGHTS
-    prefetch_scales(args, tile, tile.k_tile);  // The consumers are still at an earlier tile.
-#endif
+    // The consumers are still at an earlier tile.
+    if (GROUPED && PACKED_WEIGHTS) prefetch_scales(args, tile, tile.k_tile);
 #pragma unroll 1
     for (int k_tile = tile.k_tile; k_tile < tile.k_tile_end; ++k_tile, pipeline.advance()) {
       pipeline.producer_acquire();
