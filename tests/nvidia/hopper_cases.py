@@ -48,6 +48,12 @@ W4A8_FP8 = W4A8.but(types="f8_e4m3:u4:f32", zero_points={"weights": along_k(128,
 MX = {"src": Param(FULL, "e8m0", groups=(1, 32)), "weights": along_k(32, "e8m0")}
 MXFP4 = Matmul("bf16:f4_e2m1:bf16", "ab:any:ab", scales={"weights": MX["weights"]})
 ZERO_POINTS = Matmul("u8:s8:s32", "ab:ba:ab", zero_points=ROW_AND_COLUMN)
+ASYMMETRIC = Matmul(
+    "u8:u8:f32",
+    "ab:ba:ab",
+    scales={"src": Param(-2), "weights": along_k(128)},
+    zero_points={"weights": along_k(128, "u8")},
+)
 EXPERTS = GroupedMatmul(
     "s8:s8:bf16", "ab:acb:ab", bias=Param(), scales={"src": Param(0), "weights": Param((0, 2))}
 )
@@ -71,6 +77,23 @@ MAINLOOPS = {
     "w4a8_fp8": W4A8_FP8,
     "w4a8_columns": ZERO_POINTS.but(types="u8:s4:s32", layouts="ab:any:ab"),
     "n_major": Matmul("bf16:bf16:f32", "ab:ab:ab", post_ops=[Eltwise("swish")]),
+    "asymmetric": ASYMMETRIC,
+}
+
+# Weights that are read in place, in every pair of widths, with the K and the N of a plain layout.
+PLAIN = {
+    f"{name}_{layout}": case.but(layouts=f"ab:{layout}:ab")
+    for layout in ("ab", "ba")
+    for name, case in {
+        "w4a16": W4A16,
+        "w8a16": DEFAULT_TYPES.but(types="bf16:u8:f32"),
+        "w4a8": W4A8,
+        "w4a8_columns": ZERO_POINTS.but(types="u8:s4:s32"),
+        "w8a8": ZERO_POINTS,
+        "blocks": BLOCKS,
+        "asymmetric": ASYMMETRIC,
+        "f16_groups": Matmul("f16:f16:f32", scales={"weights": along_k(128, columns=128)}),
+    }.items()
 }
 
 
@@ -145,6 +168,11 @@ LAYERS = {
     "w4a8_src_groups": W4A8.but(
         scales={"src": Param(FULL, groups=(1, 32)), "weights": along_k(64)},
         zero_points={"weights": Param(-1, "u8")},
+    ),
+    "w4a8_src_zero_points": W4A8.but(types="u8:s4:f32", zero_points={"src": Param()}),
+    "int8_src_zero_points": ASYMMETRIC.but(
+        scales={"src": Param(FULL, groups=(1, 64)), "weights": along_k(128, columns=128)},
+        zero_points={"src": Param(FULL, "u8", groups=(1, 64))},
     ),
     "w4a8_fp8_signed": W4A8.but(types="f8_e5m2:s4:f32"),
     "w4a8_fp8_columns": FP8.but(types="f8_e4m3:u4:f32", zero_points={"weights": Param(-1, "u4")}),

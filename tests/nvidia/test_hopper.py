@@ -12,6 +12,7 @@ from cuda.bindings import driver as cu
 from onedpy.backends.gpu.gemm.planner import candidates
 from onedpy.backends.nvidia.driver import check as succeed
 from tests.nvidia.hopper_cases import (
+    ASYMMETRIC,
     BLOCKS,
     DEFAULT_TYPES,
     EXPERTS,
@@ -20,6 +21,7 @@ from tests.nvidia.hopper_cases import (
     LONG_CHAIN,
     MAINLOOPS,
     MXFP4,
+    PLAIN,
     PLANNER,
     W4A8,
     W4A8_FP8,
@@ -64,6 +66,44 @@ def test_every_tiling(engine, few_blocks, case, tiling):
 @pytest.mark.parametrize("name", [*MAINLOOPS, *LAYERS])
 def test_layers(engine, name):
     check(engine, (MAINLOOPS | LAYERS)[name], "70x320:320x144", "5x203:203x77", impl="sm90")
+
+
+def by_geometry(case):
+    """One tiling for each shape of stage, which is what the loads of plain weights depend on."""
+    tilings = candidates(mainloop_of(case))
+    return {(t.block_k, t.block_n, t.sliced_k): t for t in tilings}.values()
+
+
+@pytest.mark.parametrize(
+    ("case", "tiling"),
+    [pytest.param(c, t, id=f"{name} {t}") for name, c in PLAIN.items() for t in by_geometry(c)],
+)
+def test_plain_weights_are_read_in_place(engine, few_blocks, case, tiling):
+    for shape in ("270x416:416x288", "3x2400:2400x96"):
+        trial = Trial(engine, case, shape)
+        pd = trial.pd("sm90")
+        assert pd.resolved.implementation.mainloop == tiling.mainloop
+        trial.run(pd, with_tiling(pd, tiling))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("types", ["s8:s8:bf16", "bf16:s4:f32", "f16:f8_e4m3:f32", "s8:u4:f32"])
+@pytest.mark.parametrize("layout", ["abc", "acb"])
+def test_plain_experts(engine, types, layout):
+    case = EXPERTS.but(types=types, layouts=f"ab:{layout}:ab")
+    check(engine, case, "300x160:5x160x96", "7x160:5x160x96", impl="sm90")
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("types", ["u8:u8:f32", "s8:s8:f32", "u8:u4:f32"])
+def test_both_inputs_have_zero_points_in_groups(engine, types):
+    """K ends within a k-tile, and some of the weights' zero points have an excess."""
+    zero_points = {"src": Param((0, 1), groups=(1, 32)), "weights": along_k(64)}
+    case = ASYMMETRIC.but(types=types, zero_points=zero_points)
+    zeros = np.random.default_rng(0).integers(1, 16, (35, 80))
+    zeros[34, :8] = -129, -128, -127, 0, 128, 129, 256, 257
+    shapes = "3x2208:2208x80", "200x2208:2208x80"
+    check(engine, case, *shapes, data={"weights_zero_points": zeros}, impl="sm90")
 
 
 @pytest.mark.parametrize("n", [1, 12, 65])

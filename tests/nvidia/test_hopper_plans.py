@@ -19,15 +19,19 @@ from onedpy.backends.nvidia.sm90.tensor_map import TmaTensor
 from onedpy.execution.implementation import Rank
 from onedpy.memory.scratchpad import Scratchpad
 from tests.nvidia.hopper_cases import (
+    ASYMMETRIC,
     BLOCKS,
     EXPERTS,
     FP8,
     LARGE_WEIGHTS,
     LAYERS,
     MAINLOOPS,
+    PLAIN,
     PLANNER,
+    ROW_AND_COLUMN,
     W4A16,
     W8A8,
+    along_k,
 )
 from tests.support import Binary, Eltwise, Matmul, Param, Sum
 
@@ -61,6 +65,19 @@ def test_mainloops_compile(name, m):
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers_compile(name):
     assert nvrtc.cubin(text(kernel(LAYERS[name], "5x320:320x144")), ARCH).startswith(ELF)
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_plain_weights_take_one_launch(name):
+    (step,) = schedule(PLAIN[name], "5x320:320x160").steps
+    assert nvrtc.cubin(text(step), ARCH).startswith(ELF)
+
+
+@pytest.mark.parametrize(("strides", "k"), [((1, 63), 62), ((1, 64), 63)])
+def test_4_bit_rows_that_share_a_byte_are_copied(strides, k):
+    src, dst = od.MemoryDesc((4, k), "bf16", "any"), od.MemoryDesc((4, 8), "f32")
+    pd = od.matmul_pd(PLANNER, src, od.MemoryDesc((k, 8), "u4", strides=strides), dst)
+    assert len(pd.resolved.schedule(pd.resolved.descs).steps) > 1
 
 
 @pytest.mark.parametrize("name", LARGE_WEIGHTS)
@@ -248,10 +265,11 @@ def test_plain_halves_stay_ours_while_a_launch_is_the_cost(layouts, runtime, sha
         ("f16:f16:f16", "", 1),
         ("bf16:bf16:f32", "MK", 1),
         ("f16:f16:f16", "N", 2),
-        ("s8:s8:s32", "", 2),
+        ("s8:s8:s32", "", 1),
+        ("bf16:u4:f32", "M", 1),
     ],
 )
-def test_row_major_weights_need_no_copy_if_wgmma_can_transpose_them(types, runtime, launches):
+def test_row_major_weights_need_no_copy_if_their_rows_are_aligned(types, runtime, launches):
     planned = schedule(Matmul(types, "ab:ab:ab", runtime=runtime), "33x256:256x128")
     assert len(planned.steps) == launches
 
@@ -274,7 +292,8 @@ def test_batch_dims_fold_into_planes():
         (Matmul("f32:f32:f32"), 64, "wider than 16 bits"),
         (Matmul("bf16:bf16:bf16", "ab:ba:ab", bias=Param(-1, "bf16")), 1 << 17, "as fast"),
         (W4A16.but(scales={"weights": Param((0, 1), groups=(8, 1))}), 64, "multiples of 16"),
-        (W8A8.but(zero_points={"src": Param(1)}), 64, "groups along K"),
+        (Matmul("s8:u4:s32", zero_points={"weights": along_k(32, "u4")}), 64, "must be exact"),
+        (ASYMMETRIC.but(zero_points=ROW_AND_COLUMN), 192, "a short last group"),
     ],
 )
 def test_declines_say_why(case, k, reason):

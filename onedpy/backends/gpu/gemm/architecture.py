@@ -104,11 +104,7 @@ class Architecture(ABC):
 
     @abstractmethod
     def can_load(self, desc: MemoryDesc) -> bool:
-        """Whether the kernels can read a tensor in place, given that its last dim is K."""
-
-    @abstractmethod
-    def can_load_n_major(self, weights: MemoryDesc, mainloop: Mainloop) -> bool:
-        """Whether the mainloop can read, in place, weights that are contiguous along N."""
+        """Whether the kernels can read a tensor in place, along its last dim."""
 
     @abstractmethod
     def packed_weights_layout(

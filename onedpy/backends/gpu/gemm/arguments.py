@@ -77,6 +77,7 @@ class GemmArguments:
         if epilogue.mainloop.kind is not MainloopKind.DIRECT:
             operands = {
                 "SrcScales": problem.src.scales,
+                "SrcZeros": problem.src.zero_points,
                 "WeightsScales": problem.weights.scales,
                 "WeightsZeros": problem.weights.zero_points,
             }

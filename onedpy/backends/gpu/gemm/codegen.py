@@ -18,7 +18,7 @@ from onedpy.primitives.problem import Matmul
 
 PACKED_CONVERSIONS = (*HALVES, *FP8, DataType.s8, DataType.u8)
 """The types for which the kernel has a `pack_<type>`, which converts a register's worth at once."""
-NEUTRAL_VALUES = {"SrcScales": 1, "WeightsScales": 1, "WeightsZeros": 0}
+NEUTRAL_VALUES = {"SrcScales": 1, "SrcZeros": 0, "WeightsScales": 1, "WeightsZeros": 0}
 """What the mainloop reads for each of its operands if the problem has none."""
 SCALE_VECTOR = 8
 """The neighbouring columns whose scales are loaded at once, if their layout allows."""
@@ -190,7 +190,7 @@ def _operand_type(name: str, accessor: Accessor | None, patterns: AccessPatterns
         bits, value = operand.dtype.bits, str(printer.decode("code", loaded, "float"))
         offset = str(accessor.offset("at.row", "at.column"))
         is_aligned = patterns.alignment(operand) % SCALE_VECTOR == 0
-        if name != "SrcScales" and is_aligned and not is_rounded:
+        if name.startswith("Weights") and is_aligned and not is_rounded:
             alignment = SCALE_VECTOR
     return f"""
 struct {name} {{

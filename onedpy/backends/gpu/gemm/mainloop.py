@@ -29,6 +29,13 @@ class MainloopKind(StrEnum):
     """Narrow weights are dequantised in registers to src's 16-bit type."""
 
 
+class WeightsOrder(StrEnum):
+    K_MAJOR = "k_major"
+    N_MAJOR = "n_major"
+    PACKED = "packed"
+    """They lie in the order of the registers in which they are converted."""
+
+
 @dataclass(frozen=True)
 class Mainloop:
     """How a kernel multiplies and accumulates, whatever its tiling."""
@@ -43,6 +50,8 @@ class Mainloop:
     """Scales and zero points change only at multiples of this along K. It is 0 without them."""
     row_scales: bool = False
     """Whether the promoted mainloop stages a scale for each row and group."""
+    row_zero_points: bool = False
+    """Whether it stages src's zero points likewise, and sums each group's weights for them."""
     column_words: int = 0
     """What it stages for each column: the first few of a scale, a zero point and its excess."""
     block_scales: bool = False
@@ -53,6 +62,8 @@ class Mainloop:
     """Whether the direct mainloop sums src along K, to correct for the weights' zero points."""
     wide_dst_groups: bool = False
     """Whether a dynamic scale of dst spans two warpgroup tiles, so that a block needs both."""
+    order: WeightsOrder = WeightsOrder.K_MAJOR
+    """The order in which the kernel reads the weights."""
 
     @property
     def swizzle_k(self) -> int:
@@ -70,16 +81,21 @@ class Mainloop:
         return self.weights.bits < self.src.bits == 8
 
     @property
-    def packs_weights(self) -> bool:
-        """Whether the weights are converted in registers, and so lie in the order of those."""
+    def converts_weights(self) -> bool:
+        """Whether the weights become another type in registers, which is fastest if packed."""
         return self.kind is MainloopKind.MIXED_INPUT or self.widens
+
+    @property
+    def subtracts_zero_points(self) -> bool:
+        """Whether the promoted mainloop takes the weights' zero points off each group."""
+        return self.column_words > 1
 
     def src_layout(self, dims: tuple[int, ...]) -> MemoryDesc:
         return _k_major(dims, self.src)
 
     def weights_layout(self, dims: tuple[int, ...]) -> MemoryDesc:
-        """The weights' layout, which is the same for every M and every tiling."""
-        if self.packs_weights:
+        """The weights' best layout, which is the same for every M and every tiling."""
+        if self.converts_weights:
             return self.arch.packed_weights_layout(dims, self.weights, self.src)
         return _k_major((*dims[:-2], dims[-1], dims[-2]), self.weights).mT
 
@@ -113,11 +129,13 @@ def select_mainloop(arch: Architecture, problem: Matmul) -> Mainloop:
 def _integer(arch: Architecture, problem: Matmul, group_size: int) -> Mainloop:
     src, weights = (DataType.s8 if t.dtype.min else DataType.u8 for t in problem.inputs)
     src_zeros, weights_zeros = (bool(t.zero_points) for t in problem.inputs)
-    if widens := problem.weights.dtype in NIBBLES:
+    if problem.weights.dtype in NIBBLES:
         weights = problem.weights.dtype
     if group_size:
-        needs_sums = src_zeros or (weights_zeros and not widens)
-        require(not needs_sums, "8-bit integers have zero points, and groups along K")
+        require(not problem.is_integer, "zero points vary along K, and the sums must be exact")
+        ends_evenly = problem.k % math.gcd(group_size, arch.swizzle_bytes) == 0
+        has_both = src_zeros and weights_zeros
+        require(ends_evenly or not has_both, "both inputs have zero points, and a short last group")
         return _promoted(arch, problem, src, weights, group_size)
     require(problem.fits_s32, "K is so long that a sum could overflow s32")
     kind = MainloopKind.DIRECT
@@ -131,7 +149,7 @@ def _promoted(
     has_whole_atoms = bool(group_size) and group_size * src.bits % (8 * arch.swizzle_bytes) == 0
     if zeros := problem.weights.zero_points:
         group_size = group_size or _any_group(arch)
-        column_words = 2 if zeros.dtype is weights else 3
+        column_words = 2 if weights in NIBBLES and zeros.dtype is weights else 3
     else:
         column_words = int(bool(group_size and (weights in NIBBLES or group_n % tile_n)))
     mainloop = Mainloop(
@@ -141,6 +159,7 @@ def _promoted(
         weights,
         group_size,
         row_scales=bool(problem.src.scales or (group_size and not column_words)),
+        row_zero_points=bool(problem.src.zero_points),
         column_words=column_words,
         block_scales=has_whole_atoms and not column_words and group_n % (2 * tile_n) == 0,
     )

@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 
 from onedpy.backends.gpu.gemm.architecture import Architecture
 from onedpy.backends.gpu.gemm.epilogue import fuses_dynamic_scales
-from onedpy.backends.gpu.gemm.mainloop import Mainloop, MainloopKind, select_mainloop
+from onedpy.backends.gpu.gemm.mainloop import Mainloop, MainloopKind, WeightsOrder, select_mainloop
 from onedpy.backends.gpu.gemm.planner import Planner, planner_for
 from onedpy.backends.gpu.gemm.tiling import GemmShape, Tiling
 from onedpy.backends.routed import GatheringMatmul
@@ -88,7 +88,7 @@ class TensorCoreMatmul(Implementation[D, Matmul], GatheringMatmul):
     def copies_inputs(self, problem: Matmul) -> bool:
         """Whether src or the weights must first be converted, by a launch of their own."""
         (src, weights), mainloop = problem.inputs, self._mainloop(problem)
-        return not (self._reads_src(src, mainloop) and self._reads_weights(weights, mainloop))
+        return not (self._reads_src(src, mainloop) and self._readable_order(weights, mainloop))
 
     def cycles(self, problem: Matmul) -> float:
         """The cost model's time for the kernel, in its best tiling."""
@@ -101,6 +101,8 @@ class TensorCoreMatmul(Implementation[D, Matmul], GatheringMatmul):
 
     def _mainloop(self, problem: Matmul) -> Mainloop:
         mainloop = select_mainloop(self.arch, problem)
+        best = WeightsOrder.PACKED if mainloop.converts_weights else WeightsOrder.K_MAJOR
+        mainloop = replace(mainloop, order=self._readable_order(problem.weights, mainloop) or best)
         scales = problem.dst.scales if self._fuses_scales else None
         if scales and scales.group(-1) > self.arch.warpgroup_tile_n:
             return replace(mainloop, wide_dst_groups=True)
@@ -126,16 +128,19 @@ class TensorCoreMatmul(Implementation[D, Matmul], GatheringMatmul):
     def _reads_src(self, src: Quantized, mainloop: Mainloop) -> bool:
         return src.dtype is mainloop.src and self.arch.can_load(src.desc)
 
-    def _reads_weights(self, weights: Quantized, mainloop: Mainloop) -> bool:
-        arch, desc = self.arch, weights.desc
-        if mainloop.packs_weights:
-            return desc == mainloop.weights_layout(desc.dims)
-        if weights.dtype is not mainloop.weights:
-            return False
-        if arch.can_load(desc.mT):
-            return True
-        # Only some values of a runtime N would be aligned, and one kernel must serve them all.
-        return self.declared.n != RUNTIME and arch.can_load_n_major(desc, mainloop)
+    def _readable_order(self, weights: Quantized, mainloop: Mainloop) -> WeightsOrder | None:
+        """The order in which the kernel can read the weights as they are, if there is one."""
+        desc, converts = weights.desc, mainloop.converts_weights
+        if desc.is_any or desc.is_runtime or weights.dtype is not mainloop.weights:
+            return None
+        if converts and desc == mainloop.weights_layout(desc.dims):
+            return WeightsOrder.PACKED
+        # Only some values of a runtime dim are aligned, and the kernel for a copy must serve all.
+        if self.arch.can_load(desc.mT) and not (converts and self.declared.k == RUNTIME):
+            return WeightsOrder.K_MAJOR
+        if self.arch.can_load(desc) and self.declared.n != RUNTIME:
+            return WeightsOrder.N_MAJOR
+        return None
 
     def _with_readable_src(
         self, problem: Matmul, tiling: Tiling, scratch: Scratchpad
@@ -174,7 +179,7 @@ class TensorCoreMatmul(Implementation[D, Matmul], GatheringMatmul):
         self, weights: Quantized, mainloop: Mainloop, scratch: Scratchpad
     ) -> tuple[Quantized, list[Step]]:
         layout, bare = mainloop.weights_layout(weights.desc.dims), Quantized(weights.data)
-        is_readable = self._reads_weights(weights, mainloop)
+        is_readable = bool(self._readable_order(weights, mainloop))
         data, steps = self._reordered(bare, layout, scratch, is_readable=is_readable)
         return replace(weights, data=data), steps
 

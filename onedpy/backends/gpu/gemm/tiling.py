@@ -160,8 +160,8 @@ class Tiling:
             # The next scales wait in registers, of which `variable_m` leaves few to spare.
             most = min(MAX_SCALE_GROUPS // (1 + self.variable_m), MAX_SCALE_K // self.group_k)
         else:
-            group_words = self.block_m * mainloop.row_scales + columns * mainloop.column_words
-            group_words += ROW_PADDING
+            group_words = self.block_m * (mainloop.row_scales + mainloop.row_zero_points)
+            group_words += columns * mainloop.column_words + ROW_PADDING
             most = MAX_SCALE_GROUPS
         fitting = self.epilogue_buffer_bytes // (group_words * WORD_BYTES)
         groups = min(most, 1 << fitting.bit_length() - 1)

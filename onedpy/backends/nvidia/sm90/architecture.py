@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 
 from onedpy.backends.gpu.gemm.architecture import Architecture, CostParameters, MmaCost
-from onedpy.backends.gpu.gemm.mainloop import HALVES, Mainloop, MainloopKind
+from onedpy.backends.gpu.gemm.mainloop import Mainloop, MainloopKind, WeightsOrder
 from onedpy.backends.gpu.gemm.tiling import Tiling
-from onedpy.backends.nvidia.sm90 import tensor_map
+from onedpy.backends.nvidia.sm90 import registers, tensor_map
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import Factor, Tag
@@ -23,7 +23,7 @@ class Hopper(Architecture):
         is_mixed = mainloop.kind is MainloopKind.MIXED_INPUT
         one, two = (partial(Tiling, mainloop, warpgroups) for warpgroups in (1, 2))
         # Narrow weights make small stages, which would spend too long at their barriers.
-        atoms = 2 if mainloop.packs_weights else 1
+        atoms = 2 if mainloop.converts_weights else 1
         found = [
             # Two of these blocks fit on an SM, so a launch can start while the one before it ends.
             *(one(16, split_k=n, blocks_per_sm=2, swizzle_atoms=2 * atoms) for n in SPLITS),
@@ -34,7 +34,8 @@ class Hopper(Architecture):
             two(128, swizzle_atoms=atoms),
             *(two(block_m, multicast=n) for block_m in (192, 256) for n in (1, 2)),
         ]
-        if not (mainloop.widens and mainloop.kind is MainloopKind.DIRECT):
+        from_registers = registers.always_holds_weights(mainloop)
+        if not (from_registers and mainloop.kind is MainloopKind.DIRECT):
             found += [two(256, multicast=n, variable_m=True) for n in (1, 2)]
         if mainloop.wide_dst_groups:
             return dict.fromkeys(replace(t, warpgroups=2, blocks_per_sm=1) for t in found)
@@ -53,7 +54,7 @@ class Hopper(Architecture):
             found += [mma_sync(8, split_k=n, blocks_per_sm=3) for n in SPLITS]
             found += [sliced(8, blocks_per_sm=2, swizzle_atoms=8, uses_mma_sync=True)]
             found += [mma_sync(16, split_k=n, blocks_per_sm=2) for n in SPLITS]
-        if mainloop.block_scales:
+        if mainloop.block_scales and mainloop.order is WeightsOrder.K_MAJOR and not from_registers:
             blockwise = partial(two, blockwise=True)
             found += [blockwise(128), blockwise(256), blockwise(256, multicast=2)]
             found += [blockwise(256, multicast=2, variable_m=True)]
@@ -61,11 +62,6 @@ class Hopper(Architecture):
 
     def can_load(self, desc: MemoryDesc) -> bool:
         return tensor_map.is_addressable(desc)
-
-    def can_load_n_major(self, weights: MemoryDesc, mainloop: Mainloop) -> bool:
-        """wgmma transposes only 16-bit operands."""
-        transposes = mainloop.kind is MainloopKind.DIRECT and mainloop.weights in HALVES
-        return transposes and tensor_map.is_addressable(weights)
 
     def packed_weights_layout(
         self, dims: tuple[int, ...], dtype: DataType, src: DataType

@@ -11,7 +11,7 @@ from onedpy.backends.nvidia.device import CudaDevice
 from onedpy.backends.nvidia.launch import Grid, kernel_launch
 from onedpy.backends.nvidia.sm90 import registers, tensor_map
 from onedpy.backends.nvidia.sm90.source import GemmSource, Header
-from onedpy.backends.nvidia.sm90.tensor_map import MAP_ALIGNMENT, MAP_WORDS
+from onedpy.backends.nvidia.sm90.tensor_map import MAP_ALIGNMENT, MAP_WORDS, WeightsBox
 from onedpy.execution.implementation import Addresses, Step
 from onedpy.memory.layout import ceil_div
 from onedpy.runtime.launch import Block, Launch, Word
@@ -80,11 +80,11 @@ class HopperGemm(Step):
         if not self.source.gathers(tiling):
             address = gemms[0][1][self.source.problem.src.data.name]
             launches.append(tensor_map.encode(src, address, self.source.src, box_rows))
+        box = WeightsBox.of(tiling)
         for i, (gemm, addresses) in enumerate(gemms):
             weights, address = gemm.source.weights, addresses[gemm.source.problem.weights.data.name]
-            rows = tiling.warpgroup_tiles if weights.is_packed else tiling.block_n
-            rows = tiling.mainloop.swizzle_k if weights.is_n_major else rows
-            launches.append(tensor_map.encode(siblings.at(i * MAP_WORDS), address, weights, rows))
+            place = siblings.at(i * MAP_WORDS)
+            launches.append(tensor_map.encode(place, address, weights, box.rows, box.width))
         grid = Grid(blocks, registers.threads(tiling), tiling.shared_bytes)
         function = self.device.function(self.source.kernel(tiling, len(gemms)))
         return [*launches, kernel_launch(function, grid, [src, siblings.at()])]

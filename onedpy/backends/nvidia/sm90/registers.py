@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onedpy.backends.gpu.gemm.mainloop import MainloopKind
+from onedpy.backends.gpu.gemm.mainloop import Mainloop, MainloopKind, WeightsOrder
 from onedpy.backends.gpu.gemm.tiling import MAX_SCALE_GROUPS, Tiling
 from onedpy.memory.layout import ceil_div
 
@@ -31,10 +31,17 @@ def mma_rows(tiling: Tiling) -> int:
     return 128 if is_promoted and tiling.block_m == 256 else tiling.block_m
 
 
+def always_holds_weights(mainloop: Mainloop) -> bool:
+    """Whether an 8-bit wgmma's weights pass through registers, as it cannot read them itself."""
+    transposes = mainloop.order is WeightsOrder.N_MAJOR and mainloop.src.bits == 8
+    has_zero_points = mainloop.subtracts_zero_points or mainloop.row_zero_points
+    return mainloop.widens or transposes or has_zero_points
+
+
 def holds_weights(tiling: Tiling) -> bool:
-    """Whether wgmma gets the weights from registers, where they were widened or summed."""
+    """Whether they do in this tiling, where they may also be summed on the way."""
     mainloop = tiling.mainloop
-    return mainloop.widens or (mainloop.column_sums and tiling.block_m <= 128)
+    return always_holds_weights(mainloop) or (mainloop.column_sums and tiling.block_m <= 128)
 
 
 def groups_in_flight(tiling: Tiling) -> int:

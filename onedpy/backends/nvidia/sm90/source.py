@@ -11,12 +11,12 @@ from onedpy.backends.gpu.gemm import codegen
 from onedpy.backends.gpu.gemm.access import AccessPatterns
 from onedpy.backends.gpu.gemm.arguments import GemmArguments
 from onedpy.backends.gpu.gemm.epilogue import Epilogue
-from onedpy.backends.gpu.gemm.mainloop import Mainloop, MainloopKind
+from onedpy.backends.gpu.gemm.mainloop import Mainloop, MainloopKind, WeightsOrder
 from onedpy.backends.gpu.gemm.tiling import Tiling
 from onedpy.backends.gpu.portable.builder import kernel_source
 from onedpy.backends.nvidia import nvrtc
 from onedpy.backends.nvidia.sm90 import dequantization, registers, wgmma
-from onedpy.backends.nvidia.sm90.tensor_map import TmaTensor
+from onedpy.backends.nvidia.sm90.tensor_map import TmaTensor, WeightsBox
 from onedpy.concurrency import cached_property
 from onedpy.memory.dtypes import DataType
 from onedpy.primitives.problem import Matmul
@@ -84,7 +84,7 @@ class GemmSource:
                 batch_functions,
                 hopper_source("experts") if self.problem.offsets else "",
                 hopper_source("tile_scheduler"),
-                wgmma.definitions(tiling, self.weights.is_n_major),
+                wgmma.definitions(tiling),
                 *map(hopper_source, ("pipeline", "accumulators", "epilogue_operands")),
                 scale_operands,
                 hopper_source("scales"),
@@ -114,18 +114,20 @@ class GemmSource:
         return (dequantization.constants(problem, mainloop.src) if is_mixed else {}) | {
             "USES_DOUBLE": True,
             "GROUPED": bool(problem.offsets),
-            "PACKED_WEIGHTS": mainloop.packs_weights,
+            "CONVERTS_WEIGHTS": mainloop.converts_weights,
+            "PACKED_WEIGHTS": mainloop.order is WeightsOrder.PACKED,
             "WIDENS": mainloop.widens,
             "SCALED": bool(mainloop.group_size),
             "SRC_BYTES": mainloop.src.bits // 8,
             "SRC_SIGNED": mainloop.src is DataType.s8,
             "SRC_INTEGER": mainloop.src.is_integer,
             "WEIGHT_BITS": mainloop.weights.bits,
-            "WEIGHTS_N_MAJOR": self.weights.is_n_major,
+            "WEIGHTS_N_MAJOR": mainloop.order is WeightsOrder.N_MAJOR,
             "WEIGHTS_SIGNED": mainloop.weights.is_integer and mainloop.weights.min < 0,
             "ROW_SCALES": mainloop.row_scales,
+            "ROW_ZERO_POINTS": mainloop.row_zero_points,
             "COLUMN_WORDS": mainloop.column_words,
-            "SUBTRACTS_ZERO_POINTS": mainloop.column_words > 1,
+            "SUBTRACTS_ZERO_POINTS": mainloop.subtracts_zero_points,
             "COLUMN_SUMS": mainloop.column_sums,
             "ROW_SUMS": mainloop.row_sums,
             "SRC_SCALES_K_MAJOR": bool(src_scales and patterns.is_contiguous(src_scales)),
@@ -143,6 +145,7 @@ class GemmSource:
         subtiles = tiling.block_m // subtile_rows
         deferred = min(spare // registers.accumulators(subtile_rows), subtiles - 1)
         overlaps = mainloop.kind is MainloopKind.DIRECT and tiling.split_k == 1 and deferred > 0
+        box = WeightsBox.of(tiling)
         return {
             "THREADS": registers.threads(tiling),
             "BLOCKS_PER_SM": tiling.blocks_per_sm,
@@ -161,6 +164,8 @@ class GemmSource:
             "BLOCKWISE": tiling.blockwise,
             "USES_MMA_SYNC": tiling.uses_mma_sync,
             "SWIZZLE_ATOMS": tiling.swizzle_atoms,
+            "WEIGHT_BOX_K": box.k,
+            "WEIGHT_ROW_BYTES": box.width,
             "STAGES": tiling.stages,
             "GROUP_K": tiling.group_k,
             "GROUPS_IN_FLIGHT": registers.groups_in_flight(tiling),
@@ -176,11 +181,13 @@ def _mainloop_files(tiling: Tiling) -> list[str]:
     mainloop = tiling.mainloop
     if tiling.blockwise:
         return ["mainloop_blockwise"]
+    is_mixed = mainloop.kind is MainloopKind.MIXED_INPUT
+    loads_bytes = registers.holds_weights(tiling) or mainloop.column_sums
     helpers = {
-        "packed_weights": mainloop.packs_weights,
-        "widen": mainloop.widens,
-        "dequantize": mainloop.kind is MainloopKind.MIXED_INPUT,
-        "staged_scales": mainloop.kind is MainloopKind.MIXED_INPUT,
+        "load_weights": is_mixed or loads_bytes,
+        "widen": loads_bytes,
+        "dequantize": is_mixed,
+        "staged_scales": is_mixed,
         "promotion": mainloop.kind is MainloopKind.PROMOTED,
     }
     return [*(name for name, is_used in helpers.items() if is_used), f"mainloop_{mainloop.kind}"]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from cuda.bindings import driver as cu
 
-from onedpy.backends.gpu.gemm.mainloop import Mainloop
+from onedpy.backends.gpu.gemm.mainloop import Mainloop, WeightsOrder
+from onedpy.backends.gpu.gemm.tiling import Tiling
 from onedpy.backends.nvidia import driver
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.layout import ceil_div, round_up
@@ -33,6 +35,8 @@ def is_addressable(desc: MemoryDesc) -> bool:
     *outer, inner = strides
     if (desc.dims[-1] > 1 and inner != 1) or (desc.dims[-2] > 1 and outer[-1] == 0):
         return False
+    if desc.dtype.bits < 8 and any((size or 0) % 2 for size in (desc.dims[-1], *outer)):
+        return False
     sizes = [desc.dtype.nbytes(stride or 0) for stride in outer]
     is_aligned = all(size % STRIDE_UNIT == 0 and size < STRIDE_LIMIT for size in sizes)
     return is_aligned and TmaTensor.of_src(desc).planes < COORDINATE_LIMIT
@@ -52,8 +56,6 @@ class TmaTensor:
     planes: int
     batch_strides: tuple[int, ...]
     """The stride of each batch dim, in planes. It is 0 where the dim is broadcast."""
-    is_packed: bool = False
-    is_n_major: bool = False
 
     @classmethod
     def of_src(cls, desc: MemoryDesc) -> TmaTensor:
@@ -66,35 +68,59 @@ class TmaTensor:
 
         Of N-major weights, it is all the columns at one index of K.
         """
-        if not mainloop.packs_weights:
-            if is_addressable(desc.mT):
-                return cls.of_src(desc.mT)
-            return replace(cls.of_src(desc), is_n_major=True)
+        if mainloop.order is not WeightsOrder.PACKED:
+            return cls.of_src(desc if mainloop.order is WeightsOrder.N_MAJOR else desc.mT)
         desc = mainloop.weights_layout(desc.dims)
         width = desc.dtype.nbytes(desc.axes[-1].stride)
         rows = ceil_div(desc.dims[-1], mainloop.arch.warpgroup_tile_n)
-        return cls._of(desc, width, rows, width, is_packed=True)
+        return cls._of(desc, width, rows, width)
 
     @classmethod
-    def _of(
-        cls, desc: MemoryDesc, width: int, rows: int, row_stride: int, *, is_packed: bool = False
-    ) -> TmaTensor:
+    def _of(cls, desc: MemoryDesc, width: int, rows: int, row_stride: int) -> TmaTensor:
         strides = [desc.dtype.nbytes(_linear_stride(desc, d) or 0) for d in range(desc.rank - 2)]
         row_stride = row_stride or round_up(width, STRIDE_UNIT)
         plane = gcd(*strides) or row_stride
         steps = tuple(stride // plane for stride in strides)
         planes = 1 + sum(step * (n - 1) for step, n in zip(steps, desc.dims, strict=False))
-        return cls(width, rows, row_stride, plane, planes, steps, is_packed)
+        return cls(width, rows, row_stride, plane, planes, steps)
 
 
-def encode(tensor_map: Address, address: Address, tensor: TmaTensor, box_rows: int) -> Launch:
+class WeightsBox(NamedTuple):
+    """What one TMA load brings of the weights, as kernels/pipeline.cuh describes."""
+
+    width: int
+    """The bytes of a row."""
+    rows: int
+    k: int
+    """The length of K that it covers."""
+
+    @classmethod
+    def of(cls, tiling: Tiling) -> WeightsBox:
+        mainloop, columns = tiling.mainloop, tiling.arch.warpgroup_tile_n
+        dtype = mainloop.weights
+        if mainloop.order is WeightsOrder.N_MAJOR:
+            return cls(dtype.nbytes(columns), mainloop.swizzle_k, mainloop.swizzle_k)
+        if mainloop.order is WeightsOrder.PACKED:
+            k = PACKED_BOX_BYTES // dtype.nbytes(columns)
+            return cls(PACKED_BOX_BYTES, tiling.warpgroup_tiles, k)
+        width = min(dtype.nbytes(tiling.warpgroup_k), SWIZZLE_BYTES)
+        return cls(width, tiling.block_n, width * 8 // dtype.bits)
+
+
+def encode(
+    tensor_map: Address,
+    address: Address,
+    tensor: TmaTensor,
+    box_rows: int,
+    box_width: int = SWIZZLE_BYTES,
+) -> Launch:
     """The launch that encodes an operand's tensor map at `tensor_map`.
 
-    A box is one swizzle atom wide, except that packed weights are not swizzled.
+    A box is swizzled over its whole width, except that of packed weights, which is not at all.
     """
-    element, box_width, swizzle = 1, SWIZZLE_BYTES, f"{SWIZZLE_BYTES}B"
-    if tensor.is_packed:
-        element, box_width, swizzle = PACKED_ELEMENT_BYTES, PACKED_BOX_BYTES, "NONE"
+    element, swizzle = 1, f"{box_width}B"
+    if box_width == PACKED_BOX_BYTES:
+        element, swizzle = PACKED_ELEMENT_BYTES, "NONE"
     return driver.native("cuTensorMapEncodeTiled")(
         tensor_map,
         int(getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element}")),

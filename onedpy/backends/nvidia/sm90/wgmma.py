@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from onedpy.backends.gpu.gemm.mainloop import HALVES, MainloopKind
+from onedpy.backends.gpu.gemm.mainloop import HALVES, MainloopKind, WeightsOrder
 from onedpy.backends.gpu.gemm.tiling import Tiling
 from onedpy.backends.nvidia.sm90 import registers
 from onedpy.memory.dtypes import DataType
 
 
-def definitions(tiling: Tiling, transposes_a: bool) -> str:
+def definitions(tiling: Tiling) -> str:
     """The accumulators' types, and an overload of `wgmma` for each height that a tile can have."""
     mainloop, step, most = tiling.mainloop, tiling.arch.block_m_step, registers.mma_rows(tiling)
     partial = "int" if mainloop.src.is_integer else "float"
@@ -16,7 +16,7 @@ def definitions(tiling: Tiling, transposes_a: bool) -> str:
     heights = range(step, tiling.block_m + 1, step) if tiling.variable_m else [tiling.block_m]
     mma_heights = sorted({rows // 2 if rows > most else rows for rows in heights})
     types = f"typedef {partial} PartialAccum; typedef {final} Accum;"
-    return types + "".join(_wgmma(tiling, rows, transposes_a) for rows in mma_heights)
+    return types + "".join(_wgmma(tiling, rows) for rows in mma_heights)
 
 
 def half_product(name: str, half: DataType, n: int, *, is_second: bool) -> str:
@@ -25,18 +25,18 @@ def half_product(name: str, half: DataType, n: int, *, is_second: bool) -> str:
     return _function(f"{name}(float* d", n, f"k16.f32.{half}.{half}", flags, is_second)
 
 
-def _wgmma(tiling: Tiling, rows: int, transposes_a: bool) -> str:
+def _wgmma(tiling: Tiling, rows: int) -> str:
     mainloop = tiling.mainloop
     is_integer, is_mixed = mainloop.src.is_integer, mainloop.kind is MainloopKind.MIXED_INPUT
     weights = mainloop.src if is_mixed else mainloop.weights
-    if mainloop.widens:
+    if mainloop.widens or mainloop.subtracts_zero_points:
         weights = DataType.s8 if is_integer else DataType.f8_e4m3
     types = [weights, mainloop.src]
     a_type, b_type = (t.removeprefix("f8_") for t in (types[::-1] if tiling.blockwise else types))
     # Floats take a sign for A and B. 16-bit ones also take a transpose flag for each descriptor.
     flags = "" if is_integer else ", 1, 1"
     if mainloop.src in HALVES:
-        flags += ", 0" if is_mixed else f", {int(transposes_a)}, 0"
+        flags += ", 0" if is_mixed else f", {int(mainloop.order is WeightsOrder.N_MAJOR)}, 0"
     suffix = f"k{mainloop.mma_k}.{'s32' if is_integer else 'f32'}.{a_type}.{b_type}"
     a_in_registers = is_mixed or registers.holds_weights(tiling)
     return _function(f"wgmma(Rows<{rows}>, PartialAccum* d", rows, suffix, flags, a_in_registers)

@@ -34,8 +34,7 @@ FUNCTION void stage_subtile(const Accum (&accum)[COUNT], const ZeroPointSums& su
   const int thread = threadIdx.x % WARPGROUP_SIZE;
 #pragma unroll
   for (int i = 0; i < 2 * COLUMN_SUMS; ++i) {
-    int total = sums.columns[i] + __shfl_xor_sync(~0u, sums.columns[i], 1);
-    total += __shfl_xor_sync(~0u, total, 2);
+    const int total = quad_sum(sums.columns[i]);
     const int column = accum_column() + accum_column_offset(2 * i);
     if (accum_row() == 0) buffer[buffer_index(COLUMN_SUMS_ROW, column)] = total;
   }

@@ -6,11 +6,6 @@
 
 constexpr int MMAS_PER_STAGE = SWIZZLE_ATOMS * MMAS_PER_ATOM;
 
-template <bool SIGNED> FUNCTION int add_bytes(u32 word, int total) {
-  constexpr u32 ONES = 0x01010101;
-  return SIGNED ? __dp4a(int(word), int(ONES), total) : __dp4a(word, ONES, u32(total));
-}
-
 // The order of a row's 16-byte chunks does not matter, so neighbouring threads start at different
 // chunks, to avoid bank conflicts.
 FUNCTION void add_row_sums(const Pipeline& pipeline, ZeroPointSums& sums) {
@@ -32,30 +27,20 @@ FUNCTION void add_row_sums(const Pipeline& pipeline, ZeroPointSums& sums) {
   __syncwarp();
 }
 
+#if WEIGHTS_IN_REGISTERS || COLUMN_SUMS
 // Loads the A fragments of MMAS of a stage's wgmmas, from `first` on, and adds them to the column
 // sums.
 template <int MMAS>
-FUNCTION void load_weights(const Pipeline& pipeline, int warpgroup, int first, u32 (&to)[MMAS][4],
-                           ZeroPointSums& sums) {
-#if WIDENS
+FUNCTION void load_fragments(const Pipeline& pipeline, int warpgroup, int first, u32 (&to)[MMAS][4],
+                             ZeroPointSums& sums) {
   const Widener<MMAS> widener(pipeline, warpgroup, first);
-#endif
 #pragma unroll
-  for (int j = 0; j < MMAS; ++j) {
-#if WIDENS
-    widener.fill(j, {encode_zero_point(0), encode_zero_point(0)}, to[j]);
-#else
-    const u32 i = first + j, lane = threadIdx.x % WARP_SIZE,
-              column = threadIdx.x % WARPGROUP_SIZE / WARP_SIZE * 16 + lane % 16;
-    const u32 row =
-        pipeline.address(weights_offset(i / MMAS_PER_ATOM, warpgroup) + column * SWIZZLE_BYTES);
-    ldmatrix_x4(to[j], row + swizzled(i % MMAS_PER_ATOM * 2 + lane / 16, lane));
-#endif
-#pragma unroll
-    for (int r = 0; r < 4 * COLUMN_SUMS; ++r)
-      sums.columns[r % 2] = add_bytes<WEIGHTS_SIGNED>(to[j][r], sums.columns[r % 2]);
+  for (int i = 0; i < MMAS; ++i) {
+    widener.fill(i, {encode_zero_point(0), encode_zero_point(0)}, to[i]);
+    if (COLUMN_SUMS) add_column_sums(to[i], sums.columns);
   }
 }
+#endif
 
 // Starts the wgmmas of one stage, and returns while they run.
 FUNCTION void mma_stage(const Tile& tile, bool first, int warpgroup, Pipeline& pipeline,
@@ -63,14 +48,14 @@ FUNCTION void mma_stage(const Tile& tile, bool first, int warpgroup, Pipeline& p
   const GmmaDescriptor src = pipeline.descriptor(src_offset(0));
   pipeline.consumer_wait();
 #if WEIGHTS_IN_REGISTERS
-  // wgmma takes the weights from registers if they are widened there, or if the tile is so short
-  // that shared memory has no bandwidth to read them twice. Half of a stage is multiplied while the
-  // next half is loaded.
+  // wgmma takes the weights from registers if they are widened or transposed there, or if the tile
+  // is so short that shared memory has no bandwidth to read them twice. Half of a stage is
+  // multiplied while the next half is loaded.
   constexpr int HALF_MMAS = MMAS_PER_STAGE / 2;
 #pragma unroll
   for (int start = 0; start < MMAS_PER_STAGE; start += HALF_MMAS) {
     u32 weights[HALF_MMAS][4];
-    load_weights(pipeline, warpgroup, start, weights, accum.sums);
+    load_fragments(pipeline, warpgroup, start, weights, accum.sums);
     fence_operand(weights);
     warpgroup_arrive();
 #pragma unroll
@@ -93,11 +78,13 @@ FUNCTION void mma_stage(const Tile& tile, bool first, int warpgroup, Pipeline& p
   });
   warpgroup_wait<1>();
   if (!first) pipeline.consumer_release_previous();
+#if COLUMN_SUMS
 #pragma unroll
-  for (int i = 0; i < MMAS_PER_STAGE * COLUMN_SUMS; ++i) {
+  for (int i = 0; i < MMAS_PER_STAGE; ++i) {
     u32 unused[1][4];
-    load_weights(pipeline, warpgroup, i, unused, accum.sums);
+    load_fragments(pipeline, warpgroup, i, unused, accum.sums);
   }
+#endif
 #endif
   if (ROW_SUMS) add_row_sums(pipeline, accum.sums);
   pipeline.advance();

@@ -5,12 +5,15 @@
 // A warpgroup waits for its partial accumulators, while the tensor cores serve the other warpgroup.
 
 // The A operands of GROUPS groups of a stage, from `first` on. `operand(i, is_new)` prepares that
-// of their `i`th wgmma, and the promotion multiplies each group by the column's FACTOR.
-#if WIDENS
+// of their `i`th wgmma, and the promotion multiplies each group by the column's FACTOR. src's zero
+// points multiply a group's `column_sums`.
+#if WEIGHTS_IN_REGISTERS
 template <int GROUPS> struct WeightsOperands {
   static constexpr ColumnWord FACTOR = SCALE;
+  static constexpr bool HAS_OFFSETS = ADDS_ZERO_POINTS;
   const Widener<GROUPS * MMAS_PER_GROUP> widener;
-  u32 zeros[GROUPS][2], fragments[GROUPS * MMAS_PER_GROUP][4];
+  u32 zeros[GROUPS][2], offsets[GROUPS][4], fragments[GROUPS * MMAS_PER_GROUP][4];
+  int sums[GROUPS][2] = {};
 
   METHOD WeightsOperands(const Pipeline& pipeline, int warpgroup, int first,
                          const GroupScales* scales)
@@ -20,32 +23,46 @@ template <int GROUPS> struct WeightsOperands {
       zeros[i][0] = zeros[i][1] = encode_zero_point(0);
       if (!SUBTRACTS_ZERO_POINTS) continue;
       const float2 two = scales[first + i].of_own_columns(ZERO_POINT);
-      zeros[i][0] = __float_as_uint(two.x), zeros[i][1] = __float_as_uint(two.y);
+      zeros[i][0] = offsets[i][0] = offsets[i][2] = __float_as_uint(two.x);
+      zeros[i][1] = offsets[i][1] = offsets[i][3] = __float_as_uint(two.y);
     }
+    if (HAS_OFFSETS) fence_operand(offsets);
   }
 
   // Each fragment is widened while the wgmma before it runs.
   METHOD const auto& operand(int i, bool is_new) {
-    if (is_new) widener.fill(i, zeros[i / MMAS_PER_GROUP], fragments[i]);
+    const int group = i / MMAS_PER_GROUP;
+    if (is_new) widener.fill(i, zeros[group], fragments[i]);
+    if (is_new && ROW_ZERO_POINTS) add_column_sums(fragments[i], sums[group]);
     if (is_new) fence_operand(fragments[i]);
     if (is_new || i == 0) warpgroup_arrive();
     return fragments[i];
+  }
+
+  METHOD float2 column_sums(int group) const {
+    const auto total = [&](int column) {
+      return quad_sum(sums[group][column]) + HAS_OFFSETS * GROUP_K * decode_s8(zeros[group][column]);
+    };
+    return {float(total(0)), float(total(1))};
   }
 };
 
 // Weights of 1 give the sums of src, which a zero point's excess multiplies.
 struct Ones {
   static constexpr ColumnWord FACTOR = EXCESS;
+  static constexpr bool HAS_OFFSETS = false;
   u32 fragment[4] = {EACH_BYTE, EACH_BYTE, EACH_BYTE, EACH_BYTE};
 
   METHOD const auto& operand(int i, bool) {
     if (i == 0) fence_operand(fragment), warpgroup_arrive();
     return fragment;
   }
+  METHOD float2 column_sums(int) const { return {GROUP_K, GROUP_K}; }
 };
 #else
 template <int GROUPS> struct WeightsOperands {
   static constexpr ColumnWord FACTOR = SCALE;
+  static constexpr bool HAS_OFFSETS = false;
   const GmmaDescriptor weights;
   const int first_mma;
 
@@ -69,7 +86,7 @@ FUNCTION void mma_groups(const Pipeline& pipeline, A a, int first, const GroupSc
                          bool ends_stage, Accumulators& accum) {
   constexpr int ROWS = HEIGHT > MMA_ROWS ? HEIGHT / 2 : HEIGHT;
   const GmmaDescriptor src = pipeline.descriptor(src_offset(0));
-  float2 columns[GROUPS];
+  float2 columns[GROUPS], sums[GROUPS];
 #pragma unroll
   for (int i = 0; i < GROUPS; ++i)
     columns[i] = COLUMN_WORDS ? scales[first + i].of_own_columns(A::FACTOR)
@@ -80,15 +97,23 @@ FUNCTION void mma_groups(const Pipeline& pipeline, A a, int first, const GroupSc
     // The last promotion must end before these partial accumulators take its registers.
     fence_operand(accum.at);
 #pragma unroll
-    for (int i = 0; i < GROUPS * MMAS_PER_GROUP; ++i)
-      wgmma(Rows<ROWS>(), partial[i / MMAS_PER_GROUP], a.operand(i, row == 0),
-            src + src_mma_offset(first * MMAS_PER_GROUP + i, row), i % MMAS_PER_GROUP > 0);
+    for (int i = 0; i < GROUPS * MMAS_PER_GROUP; ++i) {
+      const int group = i / MMAS_PER_GROUP;
+      const GmmaDescriptor b = src + src_mma_offset(first * MMAS_PER_GROUP + i, row);
+      wgmma(Rows<ROWS>(), partial[group], a.operand(i, row == 0), b, i % MMAS_PER_GROUP > 0);
+      if constexpr (A::HAS_OFFSETS) wgmma(Rows<ROWS>(), partial[group], a.offsets[group], b, true);
+    }
     warpgroup_commit_batch();
+#if ROW_ZERO_POINTS
+#pragma unroll
+    for (int i = 0; row == 0 && i < GROUPS; ++i) sums[i] = a.column_sums(i);
+#endif
     warpgroup_wait<0>();
     fence_operand(partial);
     if (ends_stage && row + ROWS == HEIGHT) pipeline.consumer_release(pipeline.stage);
 #pragma unroll
-    for (int i = 0; i < GROUPS; ++i) promote(partial[i], row, scales[first + i], columns[i], accum);
+    for (int i = 0; i < GROUPS; ++i)
+      promote(partial[i], row, scales[first + i], columns[i], sums[i], accum);
   }
 }
 
@@ -104,10 +129,10 @@ FUNCTION void mma_stage(const Pipeline& pipeline, int warpgroup, const GroupScal
         scales, first + GROUPS_IN_FLIGHT == GROUPS_PER_STAGE, accum);
 }
 
-// Handles the rare k-tiles that have a zero point outside the weights' own range.
+// Handles the rare k-tiles that have a zero point with an excess.
 FUNCTION void mma_stage_with_excess(const Pipeline& pipeline, int warpgroup,
                                     const GroupScales* scales, Accumulators& accum) {
-#if WIDENS
+#if SUBTRACTS_ZERO_POINTS
   pipeline.consumer_wait();
 #pragma unroll
   for (int group = 0; group < GROUPS_PER_STAGE; ++group) {

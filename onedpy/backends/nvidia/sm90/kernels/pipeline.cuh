@@ -12,13 +12,12 @@ constexpr int MMA_K_BYTES = 32;  // One wgmma consumes this much of each row.
 constexpr int MMA_K = MMA_K_BYTES / SRC_BYTES;
 constexpr int MMAS_PER_ATOM = SWIZZLE_BYTES / MMA_K_BYTES;
 
-// A TMA box of K-major weights is one swizzle atom by BLOCK_N rows. N-major weights fill the same
-// room with a square for each warpgroup tile, whose rows are along K. A box of packed weights has
-// 256 elements of eight bytes for each warpgroup tile.
-constexpr int WARPGROUP_BOX_BYTES = PACKED_WEIGHTS ? 2048 : WARPGROUP_N * SWIZZLE_BYTES;
-constexpr int WEIGHT_BOX_X = PACKED_WEIGHTS ? 256 : SWIZZLE_BYTES;
+// A TMA box of weights covers WEIGHT_BOX_K of K. If they are K-major it has a swizzled row for each
+// of the block's columns. If they are N-major each warpgroup tile has a box of its own, with a row
+// for each index of K. If they are packed it has a row for each warpgroup tile.
+constexpr int WARPGROUP_BOX_BYTES = WARPGROUP_N * WEIGHT_BOX_K * WEIGHT_BITS / 8;
 constexpr int WEIGHT_BOX_BYTES = WARPGROUP_TILES * WARPGROUP_BOX_BYTES;
-constexpr int WEIGHT_BOXES = WARPGROUP_N * BLOCK_K * WEIGHT_BITS / 8 / WARPGROUP_BOX_BYTES;
+constexpr int WEIGHT_BOXES = BLOCK_K / WEIGHT_BOX_K;
 constexpr int SRC_BOX_BYTES = BLOCK_M * SWIZZLE_BYTES;
 
 constexpr int SRC_OFFSET = WEIGHT_BOXES * WEIGHT_BOX_BYTES;

@@ -17,6 +17,9 @@ FUNCTION void load_src(const Pipeline& pipeline, const TensorMap& src, int k_til
   }
 }
 
+// A box is at most 256 elements wide, so the tensor map of packed weights has elements this long.
+constexpr int PACKED_ELEMENT_BYTES = 8;
+
 // Loads a k-tile of weights. `y` is the tile's first column, or its first row of packed weights.
 FUNCTION void load_weight_boxes(const Args& args, const Pipeline& pipeline,
                                 const TensorMap& weights, int k_tile, int y, int z) {
@@ -27,13 +30,13 @@ FUNCTION void load_weight_boxes(const Args& args, const Pipeline& pipeline,
   for (int box = 0; box < WEIGHT_BOXES; ++box) {
     const u32 to = pipeline.address(weights_offset(box));
     const int k_box = k_tile * WEIGHT_BOXES + box;
-    const int x = k_box * WEIGHT_BOX_X;
+    const int x = k_box * (WEIGHT_ROW_BYTES / (PACKED_WEIGHTS ? PACKED_ELEMENT_BYTES : 1));
     if (!WEIGHTS_N_MAJOR && streams) tma_load_streaming(to, full_barrier, weights, x, y, z);
     if (!WEIGHTS_N_MAJOR && !streams) tma_load(to, full_barrier, weights, x, y, z);
 #pragma unroll
     for (int i = 0; i < WEIGHTS_N_MAJOR * WARPGROUP_TILES; ++i)
       tma_load(to + i * WARPGROUP_BOX_BYTES, full_barrier, weights,
-               (y + i * WARPGROUP_N) * SRC_BYTES, k_box * SWIZZLE_K, z);
+               (y + i * WARPGROUP_N) * WEIGHT_BITS / 8, k_box * WEIGHT_BOX_K, z);
   }
 }
 
@@ -106,7 +109,7 @@ FUNCTION void produce(const Args& args, const TensorMap& weights, const TensorMa
     const RowGather gather(args, tile);
 #endif
     // The consumers are still at an earlier tile.
-    if (GROUPED && PACKED_WEIGHTS) prefetch_scales(args, tile, tile.k_tile);
+    if (GROUPED && CONVERTS_WEIGHTS) prefetch_scales(args, tile, tile.k_tile);
 #pragma unroll 1
     for (int k_tile = tile.k_tile; k_tile < tile.k_tile_end; ++k_tile, pipeline.advance()) {
       pipeline.producer_acquire();

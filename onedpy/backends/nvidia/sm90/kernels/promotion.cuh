@@ -2,27 +2,30 @@
 // accumulators.
 
 constexpr int MMAS_PER_GROUP = GROUP_K / MMA_K;
-#if !WIDENS
+#if !WEIGHTS_IN_REGISTERS
 constexpr float WIDENED_SCALE = 1.0f;
 #endif
 
-// What is staged for each column. Widening subtracts the zero point that is nearest to the real one
-// within the weights' own range. The excess is the rest of the zero point, times the scale.
+// What is staged for each column. The zero point is the nearest to the real one that widen.cuh can
+// subtract. The excess is the rest of the real one, times the scale.
 enum ColumnWord { SCALE, ZERO_POINT, EXCESS };
+enum RowWord { ROW_SCALE, ROW_ZERO_POINT = ROW_SCALES, ROW_WORDS = ROW_SCALES + ROW_ZERO_POINTS };
 
 // The scales of one group of K. If all the columns of a warpgroup tile have the same scale, it is
 // folded into the rows' scales.
 struct alignas(16) GroupScales {
   // Four words of padding move each group to other banks.
-  float words[ROW_SCALES * BLOCK_M + COLUMN_WORDS * WARPGROUP_N + 4];
+  float words[ROW_WORDS * BLOCK_M + COLUMN_WORDS * WARPGROUP_N + 4];
 
   // Within each 16 rows, the four whose accumulators one thread holds are adjacent.
-  METHOD float& of_row(int row) { return words[(row & ~14) | (row & 6) << 1 | (row & 8) >> 2]; }
-  METHOD float4 of_own_rows(int first) const {
-    return reinterpret_cast<const float4*>(words + first)[threadIdx.x % 4];
+  METHOD float& of_row(RowWord word, int row) {
+    return words[word * BLOCK_M + ((row & ~14) | (row & 6) << 1 | (row & 8) >> 2)];
+  }
+  METHOD Words<4> of_own_rows(RowWord word, int first) const {
+    return reinterpret_cast<const Words<4>*>(words + word * BLOCK_M + first)[threadIdx.x % 4];
   }
 
-  FUNCTION int start(ColumnWord word) { return ROW_SCALES * BLOCK_M + word * WARPGROUP_N; }
+  FUNCTION int start(ColumnWord word) { return ROW_WORDS * BLOCK_M + word * WARPGROUP_N; }
   METHOD float& of_run(ColumnWord word, int i) { return words[start(word) + run_slot(i)]; }
   METHOD float2 of_own_columns(ColumnWord word) const {
     return reinterpret_cast<const float2*>(words + start(word))[threadIdx.x % WARPGROUP_SIZE / 4];
@@ -31,8 +34,7 @@ struct alignas(16) GroupScales {
 static_assert(!SCALED || STAGED_GROUPS * sizeof(GroupScales) <= EPILOGUE_BUFFER_BYTES,
               "the staged scales must fit");
 
-FUNCTION void stage_row_scales(const Args& args, const Tile& tile, int k_tile,
-                               GroupScales* staged) {
+FUNCTION void stage_rows(const Args& args, const Tile& tile, int k_tile, GroupScales* staged) {
   const u32 thread = threadIdx.x % WARPGROUP_SIZE;
 #pragma unroll
   for (int i = 0; i < STAGED_GROUPS * BLOCK_M; i += WARPGROUP_SIZE) {
@@ -41,10 +43,14 @@ FUNCTION void stage_row_scales(const Args& args, const Tile& tile, int k_tile,
     const int row =
         SRC_SCALES_K_MAJOR ? i / STAGED_GROUPS + thread / STAGED_GROUPS : (i + thread) % BLOCK_M;
     const u32 k = staged_k(args, tile, 0, k_tile, group);
-    float scale = read<SrcScales>(args, {tile.batch, u32(min(tile.row + row, tile.row_end - 1)), k});
+    const Coord at = {tile.batch, u32(min(tile.row + row, tile.row_end - 1)), k};
+    float scale = read<SrcScales>(args, at);
     if (!COLUMN_WORDS)
       scale *= read<WeightsScales>(args, {tile.batch, k, u32(min(tile.column, args.n - 1))});
-    staged[group].of_row(row) = scale;
+    if (ROW_SCALES) staged[group].of_row(ROW_SCALE, row) = scale;
+    // A group past the end of K is clamped to its last index, and its padding must add nothing.
+    const float zero = read<SrcZeros>(args, at);
+    if (ROW_ZERO_POINTS) staged[group].of_row(ROW_ZERO_POINT, row) = k % GROUP_K ? 0.0f : zero;
   }
 }
 
@@ -55,7 +61,7 @@ FUNCTION bool stage_scales(const Args& args, const Tile& tile, int k_tile, Group
   Run<WeightsScales> scales;
   Run<WeightsZeros> zeros;
   if (COLUMN_WORDS) scales.load(args, start), zeros.load(args, start);
-  if (ROW_SCALES) stage_row_scales(args, tile, k_tile, staged);
+  if (ROW_WORDS) stage_rows(args, tile, k_tile, staged);
   GroupScales& own = staged[run_group()];
   bool has_excess = false;
 #pragma unroll
@@ -64,7 +70,8 @@ FUNCTION bool stage_scales(const Args& args, const Tile& tile, int k_tile, Group
     own.of_run(SCALE, i) = scale;
 #if SUBTRACTS_ZERO_POINTS
     const float zero = zeros.value(args, start, i);
-    const float nearest = COLUMN_WORDS > EXCESS ? fminf(fmaxf(zero, -BIAS), 15 - BIAS) : zero;
+    const float nearest =
+        COLUMN_WORDS > EXCESS ? fminf(fmaxf(zero, LOWEST_ZERO), HIGHEST_ZERO) : zero;
     own.of_run(ZERO_POINT, i) = __uint_as_float(encode_zero_point(nearest));
     if (COLUMN_WORDS > EXCESS) own.of_run(EXCESS, i) = (nearest - zero) * scale;
     has_excess |= nearest != zero;
@@ -74,20 +81,25 @@ FUNCTION bool stage_scales(const Args& args, const Tile& tile, int k_tile, Group
 }
 
 // Scales the partial accumulators of the rows from `first_row` on, and adds them to `accum`.
+// Integer sums of one group are exact in f32, so src's zero points cost them only one rounding.
 template <int COUNT>
 FUNCTION void promote(const PartialAccum (&partial)[COUNT], int first_row,
-                      const GroupScales& scales, float2 column_scales, Accumulators& accum) {
-  const float columns[] = {column_scales.x, column_scales.y};
+                      const GroupScales& scales, float2 column_scales, float2 column_sums,
+                      Accumulators& accum) {
 #pragma unroll
   for (int row = 0; row < 2 * COUNT; row += 16) {
-    float4 four = {};
-    if (ROW_SCALES) four = scales.of_own_rows(first_row + row);
-    const float rows[] = {four.x, four.y, four.z, four.w};
+    Words<4> rows, zeros;
+    if (ROW_SCALES) rows = scales.of_own_rows(ROW_SCALE, first_row + row);
+    if (ROW_ZERO_POINTS) zeros = scales.of_own_rows(ROW_ZERO_POINT, first_row + row);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
+      const int own_row = i / 4 * 2 + i % 2;
+      const auto own = [i](float2 columns) { return i / 2 % 2 ? columns.y : columns.x; };
       Accum& sum = accum.at[(first_row + row) / 2 + i];
-      const float term = partial[row / 2 + i], column = columns[i / 2 % 2];
-      sum = ROW_SCALES ? fmaf(term * column, rows[i / 4 * 2 + i % 2], sum) : fmaf(term, column, sum);
+      float term = partial[row / 2 + i];
+      if (ROW_ZERO_POINTS) term = fmaf(-as_float(zeros.at[own_row]), own(column_sums), term);
+      sum = ROW_SCALES ? fmaf(term * own(column_scales), as_float(rows.at[own_row]), sum)
+                       : fmaf(term, own(column_scales), sum);
     }
   }
 }

@@ -1,6 +1,6 @@
 // Reads the scales and zero points that vary along K, from any layout and type.
 //
-// An `Operand` is one of SrcScales, WeightsScales and WeightsZeros, which gpu/gemm/codegen.py
+// An `Operand` is SrcScales, SrcZeros, WeightsScales or WeightsZeros, which gpu/gemm/codegen.py
 // prints. Loading and decoding are separate steps, so that a kernel can work while it waits.
 
 template <class Operand> FUNCTION const u8* address(const Args& args, Coord at) {
@@ -57,9 +57,9 @@ FUNCTION Coord run_start(const Args& args, const Tile& tile, int warpgroup, int 
 }
 
 // The place of a run's `i`th column among those of a group. The two columns that one thread
-// multiplies, which are 8 apart, are side by side. A run is aligned, so no bits carry into others.
+// multiplies are side by side. A run is aligned, so no bits carry into others.
 FUNCTION constexpr u32 interleaved(u32 column) {
-  return (column & ~15) | (column & 7) << 1 | (column & 8) >> 3;
+  return COLUMN_STEP == 1 ? column : (column & ~15) | (column & 7) << 1 | (column & 8) >> 3;
 }
 FUNCTION u32 run_slot(int i) { return interleaved(run_column()) + interleaved(i); }
 

@@ -44,10 +44,11 @@ struct ScaleLoader {
     }
     staged += run_group() * WARPGROUP_N;
 #pragma unroll
-    for (int i = 0; i < (RUN == 16 ? 8 : RUN); ++i) {
+    for (int i = 0; i < RUN; ++i) {
       DequantParams* to = staged + (swizzled_slot(run_slot(0)) ^ interleaved(i));
-      if constexpr (RUN == 16) *reinterpret_cast<ColumnPair*>(to) = {params[i], params[i + 8]};
-      else *to = params[i];
+      if constexpr (RUN <= COLUMN_STEP) *to = params[i];
+      else if (interleaved(i) % 2 == 0)
+        *reinterpret_cast<ColumnPair*>(to) = {params[i], params[(i + COLUMN_STEP) % RUN]};
     }
     if (Way::TAKES_EXPONENTS) return largest_code <= LARGEST_EXPONENT;
     return Way::takes(largest_scale, largest_zero);
@@ -60,7 +61,7 @@ template <class Way> struct Dequantizer {
   int warpgroup;
   const DequantParams* staged;  // These start at the stage's first group.
   DequantParams params[2] = {Way::params(1.0f, 0.0f, 0), Way::params(1.0f, 0.0f, 1)};
-  Words<BOX_WORDS> box;
+  Words<LOAD_WORDS> words;
 
   METHOD void next(int i, u32 (&fragment)[4]) {
     load(i);
@@ -68,7 +69,7 @@ template <class Way> struct Dequantizer {
   }
 
   METHOD void load(int i) {
-    if (i % MMAS_PER_BOX == 0) box = load_packed<MMAS_PER_BOX>(pipeline, warpgroup, i);
+    if (i % MMAS_PER_LOAD == 0) words = load_weights<MMAS_PER_LOAD>(pipeline, warpgroup, i);
     if (SCALED && i * MMA_K % GROUP_K == 0) {
       const u32 slot = swizzled_slot(threadIdx.x % WARPGROUP_SIZE / 4 * 2);
       const ColumnPair both =
@@ -80,6 +81,6 @@ template <class Way> struct Dequantizer {
   METHOD void fill(int i, u32 (&fragment)[4]) const {
 #pragma unroll
     for (int r = 0; r < 4; ++r)
-      fragment[r] = Way::dequantize(box.at + i % MMAS_PER_BOX * MMA_WORDS, r, params[r % 2]);
+      fragment[r] = Way::dequantize(words.at + i % MMAS_PER_LOAD * MMA_WORDS, r, params[r % 2]);
   }
 };
