@@ -40,7 +40,8 @@ class Routed(Implementation[Device, RoutedMatmul]):
     @classmethod
     def of(cls, kinds: Iterable[type[Implementation[Any, Matmul]]]) -> tuple[type[Routed], ...]:
         def derive(kind: type[Implementation[Any, Matmul]]) -> type[Routed]:
-            traits = {n: getattr(kind, n) for n in ("name", "is_generic", "runs_in_python")}
+            names = "name", "is_generic", "takes_small_shapes", "runs_in_python"
+            traits = {name: getattr(kind, name) for name in names}
             return type(f"Routed{kind.__name__}", (cls,), {"matmul_class": kind, **traits})
 
         return tuple(map(derive, kinds))

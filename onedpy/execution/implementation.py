@@ -112,6 +112,8 @@ class Implementation(ABC, Generic[D, P]):
     """What follows the engine's kind in `pd.impl`."""
     is_generic: ClassVar[bool] = False
     """Only a generic implementation meets empty inputs, and tensors that start within a byte."""
+    takes_small_shapes: ClassVar[bool] = False
+    """Whether it is offered each runtime shape first, although it declined the nominal one."""
     runs_in_python: ClassVar[bool] = False
     """Whether Python does the work itself, which a recording avoids if it can."""
     variant = ""

@@ -40,6 +40,7 @@ class ResolvedOperation:
     """Raises Decline unless the implementation takes the operation, at nominal runtime dims.
 
     `descs` has every argument's descriptor. By default the implementation resolves "any".
+    `specialists` are the kinds of implementation that get the first try at each runtime shape.
     """
 
     def __init__(
@@ -47,9 +48,11 @@ class ResolvedOperation:
         operation: Operation,
         implementation: Implementation[Any, Any],
         descs: Descs | None = None,
+        specialists: Sequence[type[Implementation[Any, Any]]] = (),
     ) -> None:
         self.operation = operation
         self.implementation = implementation
+        self.specialists = specialists
         self.device: Device = implementation.device
         self.descs = descs or operation.with_layouts(implementation.layout)
         self.is_runtime = any(desc.is_runtime for desc in self.descs.values())
@@ -84,6 +87,9 @@ class ResolvedOperation:
             return self.nominal
         self.operation.check_outputs(descs)
         problem, scratch = self.operation.lower(descs), Scratchpad()
+        for kind in self.specialists:
+            with contextlib.suppress(Decline):
+                return Schedule(schedule(kind(self.device, problem), problem, scratch), scratch)
         try:
             return Schedule(schedule(self.implementation, problem, scratch), scratch)
         except Decline:
@@ -113,15 +119,19 @@ def candidates(
     problem = operation.lower(descs or operation.arguments)
 
     def accepted() -> Iterator[tuple[Rank, ResolvedOperation]]:
+        specialists: list[type[Implementation[Any, Any]]] = []
         for kind in device.implementations(problem.kind):
             name, unwanted = f"{device.kind}:{kind.name}", f"its name does not contain {wanted!r}"
             try:
                 require(wanted in name + SECOND, unwanted)
-                resolved = ResolvedOperation(operation, kind(device, problem), descs)
+                resolved = ResolvedOperation(operation, kind(device, problem), descs, specialists)
                 require(wanted in resolved.name, unwanted)
             except Decline as reason:
                 declined[name] = str(reason)
+                if kind.takes_small_shapes and wanted in name:
+                    specialists.append(kind)
                 continue
+            specialists = []
             if resolved.rank is Rank.SECOND:
                 declined[name] = "a vendor's library is at least as fast at this problem"
             yield resolved.rank, resolved

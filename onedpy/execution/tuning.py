@@ -62,7 +62,7 @@ def contenders(default: ResolvedOperation, wanted: str = "") -> Iterator[Resolve
             variants += implementation.variants(default.nominal_problem)
         for variant in variants:
             with contextlib.suppress(Decline):
-                resolved = ResolvedOperation(operation, variant, default.descs)
+                resolved = ResolvedOperation(operation, variant, default.descs, default.specialists)
                 if _fits_scratchpad(resolved, default):
                     yield resolved
 

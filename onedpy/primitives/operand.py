@@ -100,6 +100,13 @@ class Quantized:
         """Whether it has neither scales nor zero points."""
         return not (self.scales or self.zero_points)
 
+    @property
+    def largest_centred(self) -> float:
+        """The largest magnitude that the types allow an element, less its zero point."""
+        zeros = self.zero_points
+        low, high = (zeros.dtype.min, zeros.dtype.max) if zeros else (0, 0)
+        return max(self.dtype.max - low, high - self.dtype.min)
+
 
 def flipped(holder: Any) -> Any:
     """An operand, a tensor or a stage, with the last two dims of every operand swapped."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from onedpy.backends.gpu.portable.gemv import GemvMatmul
 from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
 from onedpy.backends.gpu.portable.reorder import GenericReorder
@@ -20,7 +21,7 @@ from onedpy.backends.routed import Routed
 def open_device(index: int) -> CudaDevice:
     device = CudaDevice(index)
     own = [HopperMatmul] if device.capability == HOPPER else []
-    matmuls: tuple[type[Any], ...] = *own, ImmaMatmul, CublasLtMatmul, GenericMatmul
+    matmuls: tuple[type[Any], ...] = *own, GemvMatmul, ImmaMatmul, CublasLtMatmul, GenericMatmul
     device.implementation_lists = {
         **PORTABLE,
         "matmul": matmuls,

@@ -6,7 +6,13 @@ from collections.abc import Sequence
 from importlib import resources
 
 from onedpy.backends.gpu.portable.builder import KernelBuilder
-from onedpy.backends.gpu.portable.matmul import GenericMatmul, Tiling, sum_type, tiled
+from onedpy.backends.gpu.portable.matmul import (
+    EXACT_IN_FLOAT,
+    GenericMatmul,
+    Tiling,
+    sum_type,
+    tiled,
+)
 from onedpy.backends.sycl.device import SyclDevice
 from onedpy.execution.implementation import Decline, Step, require
 from onedpy.memory.scratchpad import Scratchpad
@@ -19,7 +25,6 @@ ROWS_BY_LANES = {16: 12, 8: 6}
 BLOCKINGS = ((192, 128, 256), (96, 64, 256), (96, 64, 128), (48, 64, 64), (48, 32, 32))
 """The tile sizes (M, N, K) to try, fastest first."""
 BYTES = {"int": 4, "float": 4, "i64": 8, "double": 8}
-EXACT_IN_FLOAT = 2**24
 
 
 class PanelMatmul(GenericMatmul):
@@ -52,7 +57,7 @@ class PanelMatmul(GenericMatmul):
                 "input_t": input_type,
                 "ACCUMULATE": "fma" if input_type == "float" else "MULTIPLY_ADD",
             }
-            return Tiling(self.name, TEMPLATE, rows, columns, lanes, constants)
+            return Tiling(self.name, TEMPLATE, rows, columns, lanes, constants, {})
         raise Decline("the device has too little local memory")
 
 

@@ -13,7 +13,7 @@ from onedpy.backends.gpu.gemm.mainloop import FP8, HALVES
 from onedpy.backends.gpu.printer import C_TYPES, CMath, Expr
 from onedpy.memory.dtypes import DataType
 from onedpy.primitives.epilogue import Correction, EltwiseStage
-from onedpy.primitives.operand import Operand, Quantized
+from onedpy.primitives.operand import Operand
 from onedpy.primitives.problem import Matmul
 
 PACKED_CONVERSIONS = (*HALVES, *FP8, DataType.s8, DataType.u8)
@@ -202,9 +202,4 @@ struct {name} {{
 
 
 def _corrected_fits_s32(problem: Matmul) -> bool:
-    def largest_centred(tensor: Quantized) -> float:
-        zeros = tensor.zero_points
-        low, high = (zeros.dtype.min, zeros.dtype.max) if zeros else (0, 0)
-        return max(tensor.dtype.max - low, high - tensor.dtype.min)
-
-    return problem.k * largest_centred(problem.src) * largest_centred(problem.weights) < 2**31
+    return problem.k * problem.src.largest_centred * problem.weights.largest_centred < 2**31

@@ -23,8 +23,10 @@ from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives import epilogue
 from onedpy.primitives.operand import Quantized
 from onedpy.primitives.problem import Arithmetic, Matmul
+from onedpy.symbolic import smallest
 
 TILE = 64
+EXACT_IN_FLOAT = 2**24
 
 
 class Tiling(NamedTuple):
@@ -36,6 +38,8 @@ class Tiling(NamedTuple):
     columns: int
     threads: int
     constants: Mapping[str, object]
+    substitutions: Mapping[str, object]
+    """What fills the placeholders that only this template has."""
 
 
 class GenericMatmul(Generated[Matmul]):
@@ -46,7 +50,7 @@ class GenericMatmul(Generated[Matmul]):
         return bool(problem.dst.desc.strides) and super().writes_dst(problem)
 
     def kernels(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
-        tiling = Tiling("matmul", kernel_source("matmul.c"), TILE, TILE, THREADS, {})
+        tiling = Tiling("matmul", kernel_source("matmul.c"), TILE, TILE, THREADS, {}, {})
         return [tiled(KernelBuilder(self.device, problem), problem, tiling)]
 
 
@@ -66,8 +70,9 @@ def dequantized(
     return value
 
 
-def tiled(builder: KernelBuilder, problem: Matmul, tiling: Tiling) -> Kernel:
-    ctype, offsets = sum_type(problem), problem.offsets
+def tiled(builder: KernelBuilder, problem: Matmul, tiling: Tiling, ctype: str = "") -> Kernel:
+    """The kernel of a tiling, whose inputs are dequantised to `ctype`, or else the sums' type."""
+    ctype, offsets = ctype or sum_type(problem), problem.offsets
     batch, (m, n, k) = variables("b", len(problem.batch)), map(Expr, "mnk")
     row_tiles, column_tiles = ceil_div(problem.m, tiling.rows), ceil_div(problem.n, tiling.columns)
     batches = math.prod(problem.batch)
@@ -87,6 +92,7 @@ def tiled(builder: KernelBuilder, problem: Matmul, tiling: Tiling) -> Kernel:
         "epilogue": builder.stages(problem.epilogue, builder.loader([*batch, m, n])),
         "dst_offset": builder.broadcast_offset(problem.dst.data, [*batch, m, n]),
         "code": builder.code(),
+        **tiling.substitutions,
     }
     constants = {
         "TILE_M": tiling.rows,
@@ -100,7 +106,7 @@ def tiled(builder: KernelBuilder, problem: Matmul, tiling: Tiling) -> Kernel:
         **tiling.constants,
     }
     # Each expert can leave one tile partly empty.
-    tiles = row_tiles + batches if offsets else row_tiles * batches
+    tiles = smallest(row_tiles + batches, problem.m) if offsets else row_tiles * batches
     template = tiling.template.replace("$locate_tile", kernel_source("locate_tile.c"))
     return builder.kernel(
         tiling.name, tiles * column_tiles, constants, substitutions, (), tiling.threads, template

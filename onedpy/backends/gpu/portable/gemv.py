@@ -1,0 +1,142 @@
+"""The generated matmul for a few rows, which goes ahead of the vendors' libraries."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
+
+from onedpy.backends.gpu.device import KernelDevice
+from onedpy.backends.gpu.portable.builder import (
+    THREADS,
+    KernelBuilder,
+    kernel_source,
+    power_of_two_for,
+    variables,
+)
+from onedpy.backends.gpu.portable.generic import Generated
+from onedpy.backends.gpu.portable.matmul import EXACT_IN_FLOAT, Tiling, tiled
+from onedpy.backends.gpu.printer import Expr
+from onedpy.execution.implementation import Decline, Step, require
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.layout import ceil_div
+from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives.operand import Operand
+from onedpy.primitives.problem import Arithmetic, Matmul
+
+MAX_ROWS = 16
+"""With more rows than this, it is cheaper to convert the weights for the matrix units."""
+MAX_NATIVE_ROWS = 2
+"""The same limit for types that a library may multiply as they are."""
+TILE_ROWS = 4
+TEAMS = 4
+"""A block's threads are so many teams, each with columns of its own."""
+DEPTHS = (32, 16, 8)
+"""The lengths along K that a patch may have."""
+PATCH_BITS = 512
+STAGED_DEPTH = 64
+"""Shared memory holds this much of src for each thread of a team, over all a tile's rows."""
+COLUMNS_ALONG_K, COLUMNS_ALONG_N = 4, 8
+
+
+class Patch(NamedTuple):
+    """The weights that a thread multiplies in one step."""
+
+    depth: int
+    columns: int
+    is_along_k: bool
+    """Whether its vectors run along K."""
+
+
+class GemvMatmul(Generated[Matmul]):
+    name = "gemv"
+    is_generic = False
+    takes_small_shapes = True
+    widest_weights: ClassVar[int] = 8
+    """The bits of the widest dense weights that it takes. A library reads wider ones as fast."""
+
+    def __init__(self, device: KernelDevice, problem: Matmul) -> None:
+        super().__init__(device, problem)
+        widest = 16 if problem.offsets else self.widest_weights
+        require(problem.weights.dtype.bits <= widest, f"the weights are wider than {widest} bits")
+        require(problem.arithmetic is not Arithmetic.DOUBLE, "its sums are not f64")
+        require(
+            problem.is_integer or not problem.attr.batch_invariant,
+            "batch_invariant: other kernels, which add in another order, take more rows",
+        )
+
+    def layout(self, operand: Operand) -> MemoryDesc:
+        if operand == self.declared.weights.data:
+            return MemoryDesc(operand.mT.dims, operand.dtype).mT
+        return super().layout(operand)
+
+    def writes_dst(self, problem: Matmul) -> bool:
+        return bool(problem.dst.desc.strides) and super().writes_dst(problem)
+
+    def kernels(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
+        src, weights = problem.inputs
+        rows = ceil_div(problem.m, problem.batch[0]) if problem.offsets else problem.m
+        is_native = src.dtype.bits == weights.dtype.bits == 8 and weights.is_bare
+        most = MAX_NATIVE_ROWS if is_native and not problem.offsets else MAX_ROWS
+        require(rows <= most, f"a matrix has more than {most} rows")
+        tile_rows = power_of_two_for(rows, TILE_ROWS)
+        patch = _patch(problem, tile_rows)
+        if problem.is_integer:
+            largest = src.largest_centred * weights.largest_centred
+            is_exact = patch.depth * largest <= EXACT_IN_FLOAT and problem.k * largest < 2**31
+            require(is_exact, "integer sums could be too large for it to keep exact")
+
+        builder = KernelBuilder(self.device, problem)
+        index = [*variables("b", len(problem.batch)), *map(Expr, "kn")]
+        load, dtype = builder.loader(index, "float"), weights.dtype
+        constants: dict[str, object] = {
+            "TEAMS": TEAMS,
+            "DEPTH": patch.depth,
+            "COLUMNS": patch.columns,
+            "ALONG_K": int(patch.is_along_k),
+            "BITS": dtype.bits,
+            "DECODE": f"decode_{dtype}",
+            "sum_t": "int" if problem.is_integer else "float",
+        }
+        if dtype.is_integer:
+            constants["BIAS"] = -int(dtype.min)
+        substitutions = {
+            "data": builder.pointer(weights.data),
+            "offset": builder.broadcast_offset(weights.data, index),
+            "scale": load(weights.scales) if weights.scales else 1,
+            "zero": load(weights.zero_points) if weights.zero_points else 0,
+            "one": builder.size("one", 1),
+        }
+        template, columns = kernel_source("gemv.c"), TEAMS * patch.columns
+        tiling = Tiling(self.name, template, tile_rows, columns, THREADS, constants, substitutions)
+        return [tiled(builder, problem, tiling, "float")]
+
+
+class AnyWidthGemvMatmul(GemvMatmul):
+    """For an engine that has no library."""
+
+    widest_weights = 16
+
+
+def _patch(problem: Matmul, tile_rows: int) -> Patch:
+    """The deepest patch that is whole vectors, and has one scale and zero point for each column."""
+    weights = problem.weights
+    parameters = filter(None, (weights.scales, weights.zero_points))
+    lengths = [problem.k, *(o.group(-2) for o in parameters if o.varies(-2))]
+    for columns, is_along_k in (COLUMNS_ALONG_K, True), (COLUMNS_ALONG_N, False):
+        most = min(PATCH_BITS // (columns * weights.dtype.bits), STAGED_DEPTH // tile_rows)
+        for depth in DEPTHS:
+            if depth > max(most, DEPTHS[-1]) or any(length % depth for length in lengths):
+                continue
+            if _has_vectors(weights.desc, *((-2, depth) if is_along_k else (-1, columns))):
+                return Patch(depth, columns, is_along_k)
+    raise Decline(f"the weights, or their groups, are not whole vectors of {DEPTHS[-1]}")
+
+
+def _has_vectors(desc: MemoryDesc, axis: int, length: int) -> bool:
+    """Whether the tensor consists of aligned runs of so many neighbours along an axis."""
+    factors = [list(a.factors(extent)) for a, extent in zip(desc.axes, desc.dims, strict=True)]
+    if desc.dims[axis] % length:
+        return False
+    size, stride = factors[axis].pop(0)
+    others = (factor.stride for each in factors for factor in each)
+    return stride == 1 and all(step % length == 0 for step in (size, *others))
