@@ -28,6 +28,8 @@ def _dialect() -> str:
 
 DIALECT = _dialect()
 NO_FMA = ("--fmad=false",)
+# Every kernel leaves helpers unused, and the warnings about them would bury an error.
+ALWAYS = "--std=c++17", "-default-device", "--disable-warnings"
 
 
 def require_cuda_13(library: str, major: int) -> None:
@@ -59,7 +61,7 @@ def cubin(
     source: str, arch: str, options: Sequence[str] = (), headers: Mapping[str, str] | None = None
 ) -> bytes:
     """`headers` maps the names that the source includes to their text."""
-    options = (f"--gpu-architecture={arch}", "--std=c++17", "-default-device", *options)
+    options = (f"--gpu-architecture={arch}", *ALWAYS, *options)
     headers = dict(headers or {})
     key = source, options, headers, version()
     return cached("cubin", key, lambda: _compile(source, options, headers))
