@@ -88,7 +88,8 @@ def main():
     engine = od.Engine("cuda")
     versions = engine.versions() | {"PyTorch": torch.__version__} | fused.versions()
     card = ", ".join([engine.name, *(f"{name} {version}" for name, version in versions.items())])
-    run = {"card": card, "shapes": [label(shape) for shape in rows.SHAPES], "results": []}
+    tables = [[label(shape) for shape in shapes] for shapes in (rows.SHAPES, rows.SERVING)]
+    run = {"card": card, "shapes": tables, "results": []}
     try:
         with torch.cuda.stream(torch.cuda.Stream()):
             stream = od.Stream(engine, torch.cuda.current_stream())

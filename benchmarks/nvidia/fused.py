@@ -12,7 +12,7 @@ from benchmarks.nvidia import (
     fused_torch,
     fused_triton,
     fused_vllm,
-    rows,
+    schemes,
 )
 from benchmarks.nvidia.layers import FP8_TOLERANCE, Layer, Run
 from benchmarks.nvidia.matmuls import onedpy_us
@@ -70,18 +70,18 @@ CUTLASS_W4A8 = Peer("vLLM's CUTLASS", fused_vllm.w4a8_mm, tolerance=FP8_TOLERANC
 W4A16_PEERS = [Peer("Marlin", fused_vllm.marlin), Peer("Machete", fused_vllm.machete)]
 DEEP_GEMM = Peer("DeepGEMM", fused_deep_gemm.calls)
 ROWS = [
-    Row("W8A8 + scales + bias + GELU", rows.W8A8, W8A8_PEERS, SHAPES),
-    Row("fp8 row-wise + bias + GELU", rows.FP8, [SCALED_MM], SHAPES),
-    Row("W4A16, groups of 128, zero points", rows.W4A16, [HUMMING], SHAPES),
-    Row("W4A16, groups of 128, zero points", rows.W4A16, [INT4PACK_MM], DECODE),
-    Row("MXFP4 weights", rows.MXFP4, [HUMMING], SHAPES),
-    Row("8 uneven experts, bf16", rows.BF16_EXPERTS, [GROUPED_MM], [CUBE]),
-    Row("W4A16, symmetric", rows.SYMMETRIC, W4A16_PEERS, SERVING),
-    Row("e4m3 × 4 bits", rows.W4A8_FP8, [CUTLASS_W4A8], SERVING),
-    Row("W8A8", rows.BARE_W8A8, [CUTLASS], SERVING),
-    Row("fp8 row-wise", rows.BARE_FP8, [CUTLASS], SERVING),
-    Row("… with `relaxed`", rows.RELAXED_FP8, [CUTLASS], SERVING),
-    Row("fp8 blocks", rows.COLUMN_MAJOR_BLOCKS, [DEEP_GEMM], SERVING),
+    Row("W8A8 + scales + bias + GELU", schemes.W8A8, W8A8_PEERS, SHAPES),
+    Row("fp8 row-wise + bias + GELU", schemes.FP8, [SCALED_MM], SHAPES),
+    Row("W4A16, groups of 128, zero points", schemes.W4A16, [HUMMING], SHAPES),
+    Row("W4A16, groups of 128, zero points", schemes.W4A16, [INT4PACK_MM], DECODE),
+    Row("MXFP4 weights", schemes.MXFP4, [HUMMING], SHAPES),
+    Row("8 uneven experts, bf16", schemes.BF16_EXPERTS, [GROUPED_MM], [CUBE]),
+    Row("W4A16, symmetric", schemes.SYMMETRIC, W4A16_PEERS, SERVING),
+    Row("e4m3 × 4 bits", schemes.W4A8_FP8, [CUTLASS_W4A8], SERVING),
+    Row("W8A8", schemes.BARE_W8A8, [CUTLASS], SERVING),
+    Row("fp8 row-wise", schemes.BARE_FP8, [CUTLASS], SERVING),
+    Row("… with `relaxed`", schemes.RELAXED_FP8, [CUTLASS], SERVING),
+    Row("fp8 blocks", schemes.COLUMN_MAJOR_BLOCKS, [DEEP_GEMM], SERVING),
 ]
 
 

@@ -14,7 +14,8 @@ import torch.nn.functional as F
 import onedpy as od
 from benchmarks.nvidia import peers
 from benchmarks.nvidia.layers import Run, random
-from benchmarks.nvidia.rows import BF16_BIAS, DECODE, W4A16, W8A8
+from benchmarks.nvidia.rows import DECODE
+from benchmarks.nvidia.schemes import BF16_BIAS, W4A16, W8A8
 from benchmarks.nvidia.timing import device_us, host_us, rotated
 from benchmarks.result import Result, label
 

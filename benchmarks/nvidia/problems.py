@@ -6,7 +6,7 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.nvidia import rows
+from benchmarks.nvidia import schemes
 from benchmarks.nvidia.layers import Layer
 
 TIMINGS = Path(__file__).with_name("h100_tilings.json")
@@ -32,20 +32,20 @@ def routed(layer):
 
 
 LAYERS = {
-    "w8a8": rows.W8A8,
-    "bf16": rows.SWIGLU,
-    "fp8": rows.BARE_FP8,
-    "fp8 blocks": rows.FP8_BLOCKS,
-    "int8 groups": Layer(rows.W8A8.types, rows.FP8_BLOCKS.scales | rows.SYMMETRIC.scales),
-    "w8a16": rows.W8A16,
-    "w4a16": rows.W4A16,
-    "mxfp4": rows.MXFP4,
-    "w4a8": rows.W4A8,
-    "w4a8 fp8": rows.W4A8_FP8,
-    "w4a8 columns": Layer(rows.W4A8.types, rows.ROW_AND_COLUMN),
-    "w8a8 experts": routed(rows.BARE_W8A8),
-    "fp8 blocks experts": routed(rows.FP8_BLOCKS),
-    "w4a16 experts": routed(rows.W4A16),
+    "w8a8": schemes.W8A8,
+    "bf16": schemes.SWIGLU,
+    "fp8": schemes.BARE_FP8,
+    "fp8 blocks": schemes.FP8_BLOCKS,
+    "int8 groups": Layer(schemes.W8A8.types, schemes.FP8_BLOCKS.scales | schemes.SYMMETRIC.scales),
+    "w8a16": schemes.W8A16,
+    "w4a16": schemes.W4A16,
+    "mxfp4": schemes.MXFP4,
+    "w4a8": schemes.W4A8,
+    "w4a8 fp8": schemes.W4A8_FP8,
+    "w4a8 columns": Layer(schemes.W4A8.types, schemes.ROW_AND_COLUMN),
+    "w8a8 experts": routed(schemes.BARE_W8A8),
+    "fp8 blocks experts": routed(schemes.FP8_BLOCKS),
+    "w4a16 experts": routed(schemes.W4A16),
 }
 
 

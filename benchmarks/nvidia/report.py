@@ -31,6 +31,7 @@ HEADLINES = (
     ),
     ("4-bit weights, M ≤ 16", "bf16 `F.linear`", r"^(W4A16|MXFP4).*, 16?×.* / bare bf16"),
     ("4-bit weights, M = 1 to 8192", "Humming", r"^(W4A16|MXFP4).* / Humming"),
+    ("4-bit weights, M = 1 to 4096", "Marlin or Machete, the faster", r"^W4A16, symmetric"),
     ("col32 reorders, dynamic quantisation", "a device copy", r" / a device copy"),
 )
 
@@ -40,14 +41,22 @@ def _results(run):
 
 
 def _split(run):
-    """The results at the standard shapes, by row and shape, and all the others."""
-    grid, rest = {}, []
+    """For each list of shapes, the results by row and shape; and the results at other shapes.
+
+    A row goes to the list that has the most of its shapes.
+    """
+    rows, grids, rest = {}, [{} for _ in run["shapes"]], []
     for result in _results(run):
-        if result.shape in run["shapes"]:
-            grid.setdefault((result.name, result.peer), {})[result.shape] = result
+        if any(result.shape in shapes for shapes in run["shapes"]):
+            rows.setdefault((result.name, result.peer), {})[result.shape] = result
         else:
             rest.append(result)
-    return grid, rest
+    for row, cells in rows.items():
+        counts = [len(cells.keys() & shapes) for shapes in run["shapes"]]
+        best = counts.index(max(counts))
+        grids[best][row] = {s: cells.pop(s) for s in run["shapes"][best] if s in cells}
+        rest += cells.values()
+    return grids, rest
 
 
 def _absences(run):
@@ -63,17 +72,21 @@ def _table(header, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
-def tables(run):
-    (grid, rest), shapes = _split(run), run["shapes"]
+def _grid_table(grid, shapes):
     layers = [
         [*row, *(cells[s].cell if s in cells else "" for s in shapes)]
         for row, cells in grid.items()
     ]
+    return _table(["Layer, at M×N×K", "Peer", *shapes], layers)
+
+
+def tables(run):
+    grids, rest = _split(run)
     others = [[", ".join(filter(None, (r.name, r.shape))), r.peer, r.cell] for r in rest]
     parts = [
         f"{run['card']}.",
         "A cell is **onedpy's time over the peer's**, then both in µs. † ran on cuBLASLt.",
-        _table(["Layer, at M×N×K", "Peer", *shapes], layers),
+        *map(_grid_table, grids, run["shapes"]),
         _table(["Work", "Peer", "Time"], others),
     ]
     if absences := _absences(run):
@@ -102,20 +115,21 @@ def rewrite(page, figures):
 def chart(run, path):
     import matplotlib.pyplot as plt
 
+    (first, *_), shapes = _split(run)[0], run["shapes"][0]
     grid = {
         row: timed
-        for row, cells in _split(run)[0].items()
+        for row, cells in first.items()
         if len(timed := {s: r for s, r in cells.items() if r.peer_us}) >= CHART_ROW_SHAPES
     }
     with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": "onedpy", "font.size": 9}):
         figure, axes = plt.subplots(figsize=(10, 6), layout="constrained")
         axes.set_prop_cycle(plt.cycler(marker=["o", "s"]) * plt.rcParams["axes.prop_cycle"])
         for (name, peer), cells in grid.items():
-            places = [run["shapes"].index(shape) for shape in cells]
+            places = [shapes.index(shape) for shape in cells]
             legend = f"{name} / {peer}".replace("`", "")
             axes.plot(places, [result.ratio for result in cells.values()], label=legend)
         axes.axhline(1, color="black", linewidth=0.8)
-        axes.set_xticks(range(len(run["shapes"])), run["shapes"], fontsize=8)
+        axes.set_xticks(range(len(shapes)), shapes, fontsize=8)
         axes.set(xlabel="M×N×K", ylabel="onedpy's time over the peer's (lower is faster)")
         axes.set_ylim(bottom=0)
         figure.legend(loc="outside lower center", ncols=2, frameon=False)

@@ -1,7 +1,7 @@
 """The cost model's choice against the tuner's, at shapes that the table does not have."""
 
 from benchmarks.nvidia.layers import Run
-from benchmarks.nvidia.rows import FP8, W4A16, W8A8
+from benchmarks.nvidia.schemes import FP8, W4A16, W8A8
 from benchmarks.nvidia.timing import device_us
 from benchmarks.result import Result, label
 from onedpy.execution.tuning import contenders
