@@ -43,7 +43,8 @@ def kernels(monkeypatch):
 def planner(work, scheme):
     k, widths, experts, gate = WORKS[work]
     formats = (replace(Format.of(scheme, k, n, None, "bf16"), experts=experts) for n in widths)
-    layers = tuple(Layer(packed.Packing(f, tuple(f.required()), CPU), None) for f in formats)
+    packings = (packed.Packing(f, tuple(f.required()), CPU, "strict") for f in formats)
+    layers = tuple(Layer(packing, None) for packing in packings)
     return LayersPlanner(layers, torch.bfloat16, gate, bool(experts))
 
 
@@ -57,6 +58,7 @@ def executable(planner, work, tokens):
         ("qkv", "w4a16", 1, "matmul"),
         ("qkv", "w8a8", 16, "quantize matmul"),
         ("qkv", "w8a8", 4096, "quantize matmul matmul matmul"),
+        ("qkv", "w4a8", 1, "quantize matmul"),
         ("mlp", "w4a16", 1, "matmul reorder"),
         ("mlp", "w8a8", 4096, "quantize matmul matmul"),
         ("experts", "w4a16", 64, "matmul reorder"),

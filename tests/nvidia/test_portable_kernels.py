@@ -6,6 +6,7 @@ import pytest
 import onedpy as od
 from onedpy.backends.gpu.device import KernelDevice
 from onedpy.backends.gpu.portable.box import bit_strides
+from onedpy.backends.gpu.portable.gemv import GemvMatmul
 from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
 
@@ -38,7 +39,7 @@ class Compiler(KernelDevice):
         self.built.append(source.name)
 
     def implementations(self, kind):
-        return PORTABLE.get(kind, [GenericMatmul])
+        return PORTABLE.get(kind, [GemvMatmul, GenericMatmul])
 
 
 def compiler(arch):
@@ -64,7 +65,9 @@ def test_every_kernel_compiles(arch):
     )
     weights = MD((8, 512, 70), "f4_e2m1")
     od.grouped_matmul_pd(engine, src, weights, MD((300, 70), "f8_e5m2"), attr).create()
-    assert engine.device.built == ["reorder", "quantize", "amax", "amax", "reorder", "matmul"]
+    od.matmul_pd(engine, MD((1, 512), "f16"), MD((512, 64), "u4"), MD((1, 64), "f16")).create()
+    expected = ["reorder", "quantize", "amax", "amax", "reorder", "matmul", "gemv"]
+    assert engine.device.built == expected
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
@@ -107,7 +110,7 @@ def test_a_longer_row_needs_no_less_scratch(describe):
 
 def test_source_does_not_depend_on_sizes():
     engine = compiler("sm_80")
-    for m in (2, 17, 64, 1000, 4099):
+    for m in (3, 17, 64, 1000, 4099):
         od.reorder_pd(engine, MD((m, 384), "f32"), MD((m, 384), "s8"), dynamic(axes=(0,))).create()
         od.matmul_pd(engine, MD((m, 384), "s8"), MD((384, m), "s8"), MD((m, m), "s32")).create()
     assert engine.device.built == ["quantize", "matmul"]

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import onedpy as od
-from onedpy.torch import SCHEMES, QuantizedLinear, quantize_
+from onedpy.torch import SCHEMES, QuantizedLinear, quantize_, set_accumulation
 from tests.pytorch.support import (
     MLP,
     K,
@@ -215,6 +216,33 @@ def test_a_layer_runs_on_the_current_stream(device):
         torch.cuda._sleep(200_000_000)
         x.copy_(values)
         assert layer(x).equal(expected)
+
+
+def test_a_layer_keeps_its_accumulation_mode(device, monkeypatch):
+    asked, describe = [], od.matmul_pd
+    monkeypatch.setattr(od, "matmul_pd", lambda *a, **k: asked.append(a[4]) or describe(*a, **k))
+    linear = nn.Linear(K, 3 * N + 8).to(device, float_type(device))
+    layer, x = QuantizedLinear.from_float(linear, "fp8_rowwise"), tokens(device, 5, K)
+    strict, state = layer(x), copy.deepcopy(layer.state_dict())
+    assert not asked[-1].is_relaxed
+    set_accumulation(nn.Sequential(layer), "relaxed")
+    assert_near(layer(x), strict)
+    assert asked[-1].is_relaxed
+    layer.load_state_dict(state)
+    for same in layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
+        assert "relaxed" in same._key
+        assert same(x).equal(layer(x))
+    assert layer.state_dict()["format"].equal(state["format"])
+    set_accumulation(layer, "strict")
+    assert layer(x).equal(strict)
+
+
+@pytest.mark.parametrize(
+    ("mode", "reason"), [("fast", "mode must be"), ("relaxed", "no quantised")]
+)
+def test_an_accumulation_mode_is_not_ignored(mode, reason):
+    with pytest.raises(od.InvalidArgument, match=reason):
+        set_accumulation(nn.Linear(4, 4), mode)
 
 
 def test_bad_inputs(device):

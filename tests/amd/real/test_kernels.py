@@ -14,6 +14,7 @@ import pytest
 import onedpy as od
 from onedpy.backends.amd import hiprtc, runtime
 from onedpy.backends.gpu.device import KernelDevice
+from onedpy.backends.gpu.portable.gemv import GemvMatmul
 from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
 from onedpy.primitives.formulas import ELTWISE, INTERNAL
@@ -50,7 +51,8 @@ CASES = {
     "mx-matmul": Matmul("f8_e5m2:f4_e2m1:bf16", scales=MX, post_ops=[Sum()]),
     "f32-formulas": Matmul("f16:f16:f16", post_ops=EVERY_ELTWISE),
     "f64-formulas": Matmul("f64:f64:f64", post_ops=EVERY_ELTWISE),
-    "experts": GroupedMatmul("bf16:u4:bf16", bias=Param()),
+    "experts": GroupedMatmul("bf16:f32:bf16", bias=Param()),
+    "few-rows": GroupedMatmul("f16:s4:f16", "ab:any:ab", scales={"weights": Param((0, 2))}),
     "softmax": Softmax("bf16:f32", log=True),
     "norm": LayerNorm(
         "bf16:f8_e4m3", gamma="bf16", residual="bf16", scales={"dst": Param(0, dynamic=True)}
@@ -71,7 +73,7 @@ CASES = {
 SHAPES = {
     Reorder: "300x2048",
     Matmul: "70x256:256x40",
-    GroupedMatmul: "70x256:4x256x40",
+    GroupedMatmul: "60x256:4x256x40",
     Softmax: "3x70000",
     LayerNorm: "300x2048",
     Reduction: "300x2048:1x2048",
@@ -109,7 +111,7 @@ class Compiler(KernelDevice):
         self.count += 1
 
     def implementations(self, kind):
-        return (PORTABLE | {"matmul": (GenericMatmul,)})[kind]
+        return (PORTABLE | {"matmul": (GemvMatmul, GenericMatmul)})[kind]
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
