@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.nvidia import schemes
 from benchmarks.nvidia.layers import Layer
 
-TIMINGS = Path(__file__).with_name("h100_tilings.json")
+TIMINGS = Path(__file__).with_name("tilings.json")
 SHAPES_PER_LAYER = 24
 ROWS, COLUMNS, DEPTHS = (1, 4096), (1024, 16384), (1024, 12288)
 EXPERTS, EXPERT_ROWS, EXPERT_SIDES = 32, (4, 16384), (768, 3072)

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 import onedpy as od
 from benchmarks.nvidia.layers import Run
-from benchmarks.nvidia.problems import TIMINGS, problems, save
+from benchmarks.nvidia.problems import LAYERS, TIMINGS, problems, save
 from benchmarks.nvidia.timing import device_us
 from onedpy.backends.gpu.gemm.planner import candidates
 from onedpy.execution.primitive import Primitive
@@ -43,14 +43,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, nargs="?", default=TIMINGS, help="the file to write")
     path, engine = parser.parse_args().file, od.Engine("cuda")
-    pds = {name: layer.pd(engine, *shape, "sm90") for name, layer, shape in problems()}
-    with ThreadPoolExecutor() as pool:  # A kernel's source depends on no size.
-        list(
-            pool.map(
-                lambda v: v.prepare(), (v for pd in pds.values() for v in variants(pd).values())
-            )
-        )
-    timings = {name: {} for name in pds}
+    pds = (layer.pd(engine, *shape, "sm90") for _, layer, shape in problems())
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(ResolvedOperation.prepare, (v for pd in pds for v in variants(pd).values())))
+    timings = {name: {} for name in LAYERS}
     with torch.cuda.stream(torch.cuda.Stream()):
         stream = od.Stream(engine, torch.cuda.current_stream())
         for name, layer, shape in tqdm(list(problems())):

@@ -24,7 +24,9 @@ from onedpy.primitives.operand import Operand
 from onedpy.primitives.problem import Arithmetic, Matmul
 
 MAX_ROWS = 16
-"""With more rows than this, it is cheaper to convert the weights for the matrix units."""
+"""With more rows than this, it is cheaper to convert the weights to f32 for a library."""
+MAX_NARROW_ROWS = 8
+"""The same limit for a src of up to 16 bits, for which the converted weights are smaller."""
 MAX_NATIVE_ROWS = 2
 """The same limit for types that a library may multiply as they are."""
 TILE_ROWS = 4
@@ -75,8 +77,7 @@ class GemvMatmul(Generated[Matmul]):
     def kernels(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
         src, weights = problem.inputs
         rows = ceil_div(problem.m, problem.batch[0]) if problem.offsets else problem.m
-        is_native = src.dtype.bits == weights.dtype.bits == 8 and weights.is_bare
-        most = MAX_NATIVE_ROWS if is_native and not problem.offsets else MAX_ROWS
+        most = _most_rows(problem)
         require(rows <= most, f"a matrix has more than {most} rows")
         tile_rows = power_of_two_for(rows, TILE_ROWS)
         patch = _patch(problem, tile_rows)
@@ -115,6 +116,14 @@ class AnyWidthGemvMatmul(GemvMatmul):
     """For an engine that has no library."""
 
     widest_weights = 16
+
+
+def _most_rows(problem: Matmul) -> int:
+    src, weights = problem.inputs
+    if problem.offsets or src.dtype.bits > 16:
+        return MAX_ROWS
+    is_native = src.dtype.bits == weights.dtype.bits == 8 and weights.is_bare
+    return MAX_NATIVE_ROWS if is_native else MAX_NARROW_ROWS
 
 
 def _patch(problem: Matmul, tile_rows: int) -> Patch:
