@@ -40,8 +40,7 @@ class Routed(Implementation[Device, RoutedMatmul]):
     @classmethod
     def of(cls, kinds: Iterable[type[Implementation[Any, Matmul]]]) -> tuple[type[Routed], ...]:
         def derive(kind: type[Implementation[Any, Matmul]]) -> type[Routed]:
-            names = "name", "is_generic", "takes_small_shapes", "runs_in_python"
-            traits = {name: getattr(kind, name) for name in names}
+            traits = {n: getattr(kind, n) for n in ("name", "is_generic", "runs_in_python")}
             return type(f"Routed{kind.__name__}", (cls,), {"matmul_class": kind, **traits})
 
         return tuple(map(derive, kinds))
@@ -58,6 +57,9 @@ class Routed(Implementation[Device, RoutedMatmul]):
     def layout(self, operand: Operand) -> MemoryDesc:
         is_matmuls = operand in self.declared.matmul.operands
         return self.matmul.layout(operand) if is_matmuls else super().layout(operand)
+
+    def small_sizes(self) -> Sequence[int]:
+        return self.matmul.small_sizes()
 
     def rank(self, problem: RoutedMatmul) -> Rank:
         return self.matmul.rank(problem.matmul)

@@ -112,8 +112,6 @@ class Implementation(ABC, Generic[D, P]):
     """What follows the engine's kind in `pd.impl`."""
     is_generic: ClassVar[bool] = False
     """Only a generic implementation meets empty inputs, and tensors that start within a byte."""
-    takes_small_shapes: ClassVar[bool] = False
-    """Whether it is offered each runtime shape first, although it declined the nominal one."""
     runs_in_python: ClassVar[bool] = False
     """Whether Python does the work itself, which a recording avoids if it can."""
     variant = ""
@@ -126,6 +124,15 @@ class Implementation(ABC, Generic[D, P]):
     def layout(self, operand: Operand) -> MemoryDesc:
         """The layout for an operand that was declared as "any"."""
         return MemoryDesc(operand.dims, operand.dtype)
+
+    def small_sizes(self) -> Sequence[int]:
+        """Values of the runtime dims that between them need all of a specialist's kernels.
+
+        An implementation that gives any is a specialist in small shapes. It is never the chosen
+        one, but is offered each shape ahead of that, and gets those for which it books no more
+        scratch than that would.
+        """
+        return ()
 
     def rank(self, problem: P) -> Rank:
         """Its rank for a problem that it has scheduled."""

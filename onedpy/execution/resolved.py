@@ -40,7 +40,7 @@ class ResolvedOperation:
     """Raises Decline unless the implementation takes the operation, at nominal runtime dims.
 
     `descs` has every argument's descriptor. By default the implementation resolves "any".
-    `specialists` are the kinds of implementation that get the first try at each runtime shape.
+    `specialists` are the implementations that get the first try at each runtime shape.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class ResolvedOperation:
         operation: Operation,
         implementation: Implementation[Any, Any],
         descs: Descs | None = None,
-        specialists: Sequence[type[Implementation[Any, Any]]] = (),
+        specialists: Sequence[Implementation[Any, Any]] = (),
     ) -> None:
         self.operation = operation
         self.implementation = implementation
@@ -77,7 +77,7 @@ class ResolvedOperation:
     def prepare(self, *, wait: bool = True) -> None:
         """Compile the kernels. Without `wait`, those that take long are only started."""
         if not self.is_prepared:
-            for step in self.nominal.steps:
+            for step in chain(self.nominal.steps, self._small_steps()):
                 step.prepare(wait=wait)
             self.is_prepared = wait
 
@@ -87,13 +87,22 @@ class ResolvedOperation:
             return self.nominal
         self.operation.check_outputs(descs)
         problem, scratch = self.operation.lower(descs), Scratchpad()
-        for kind in self.specialists:
-            with contextlib.suppress(Decline):
-                return Schedule(schedule(kind(self.device, problem), problem, scratch), scratch)
         try:
-            return Schedule(schedule(self.implementation, problem, scratch), scratch)
+            steps = schedule(self.implementation, problem, scratch)
         except Decline:
-            return Schedule(dispatch(self.device, problem, scratch), scratch)
+            steps = dispatch(self.device, problem, scratch)
+        for specialist in self.specialists:
+            with contextlib.suppress(Decline):
+                own = Scratchpad()
+                special = schedule(specialist, problem, own)
+                require(own.size <= scratch.size, "a larger shape could book less scratch")
+                return Schedule(special, own)
+        return Schedule(steps, scratch)
+
+    def _small_steps(self) -> Iterator[Step]:
+        for extent in (size for each in self.specialists for size in each.small_sizes()):
+            with contextlib.suppress(InvalidArgument):
+                yield from self.schedule(self.operation.actual_descs(self.descs, {}, extent)).steps
 
     def _nominal_descs(self) -> Descs:
         # Many runtime dims together may pass the limit on size. One may also have to suit a fixed
@@ -119,17 +128,19 @@ def candidates(
     problem = operation.lower(descs or operation.arguments)
 
     def accepted() -> Iterator[tuple[Rank, ResolvedOperation]]:
-        specialists: list[type[Implementation[Any, Any]]] = []
+        specialists: list[Implementation[Any, Any]] = []
         for kind in device.implementations(problem.kind):
             name, unwanted = f"{device.kind}:{kind.name}", f"its name does not contain {wanted!r}"
             try:
                 require(wanted in name + SECOND, unwanted)
-                resolved = ResolvedOperation(operation, kind(device, problem), descs, specialists)
+                implementation = kind(device, problem)
+                if implementation.small_sizes():
+                    specialists.append(implementation)
+                    raise Decline("it takes only the small shapes, ahead of the next one")
+                resolved = ResolvedOperation(operation, implementation, descs, specialists)
                 require(wanted in resolved.name, unwanted)
             except Decline as reason:
                 declined[name] = str(reason)
-                if kind.takes_small_shapes and wanted in name:
-                    specialists.append(kind)
                 continue
             specialists = []
             if resolved.rank is Rank.SECOND:

@@ -66,9 +66,10 @@ class PackedLayer(nn.Module):
     def extra_repr(self) -> str:
         """The features, the bias and the scheme, for the layer's repr."""
         groups = f", group_size={self.group_size}" if self.group_size else ""
+        mode = "" if self._accumulation == "strict" else f", accumulation={self._accumulation!r}"
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, scheme={self.scheme!r}{groups}"
+            f"bias={self.bias is not None}, scheme={self.scheme!r}{groups}{mode}"
         )
 
     def _pack(self, stored: Stored) -> None:
@@ -97,6 +98,16 @@ class PackedLayer(nn.Module):
         packing = Packing.find(self._key, self.packed.device)
         order = {} if self.input_order is None else {"input_order": self.input_order}
         return Stored(packing.format, packing.unpack(self.packed) | order)
+
+    def _accumulate(self, mode: str) -> None:
+        packing = Packing.find(self._key, self.packed.device).with_accumulation(mode)
+        self._accumulation, self._key = mode, packing.key
+
+    def _follow(self, whole: PackedLayer) -> None:
+        """Takes the settings of the layer that this one is a part of."""
+        self._float_type = whole._float_type
+        self._accumulate(whole._accumulation)
+        self.train(whole.training)
 
     def _weight_type(self) -> torch.dtype:
         return self._float_type or (torch.float32 if self.bias is None else self.bias.dtype)
@@ -224,8 +235,7 @@ def set_accumulation(model: nn.Module, mode: str) -> None:
     if not layers:
         raise od.InvalidArgument(f"this {type(model).__name__} has no quantised layer")
     for layer in layers:
-        packing = Packing.find(layer._key, layer.packed.device).with_accumulation(mode)
-        layer._accumulation, layer._key = mode, packing.key
+        layer._accumulate(mode)
 
 
 def _share(layer: PackedLayer) -> tuple[Any, ...]:

@@ -48,7 +48,7 @@ class Packing:
         self, format: Format, names: tuple[str, ...], device: torch.device, accumulation: str
     ) -> None:
         self.format, self.names, self.device = format, names, device
-        self._accumulation = accumulation
+        self._accumulation = "strict"  # That mode chooses the layouts, which all modes share.
         self._recipe = recipe = format.recipe
         self._plain = dict(self._plain_descs())
         self._descs = self._plain
@@ -64,6 +64,7 @@ class Packing:
         for name, desc in self._descs.items():
             self._offsets[name] = self.size
             self.size += desc.size + -desc.size % ALIGNMENT
+        self._accumulation = accumulation
         modes = [] if accumulation == "strict" else [accumulation]
         self.key = json.dumps([format.fields(), names, repr(self._descs["qweight"]), *modes])
 
@@ -76,7 +77,7 @@ class Packing:
     @lru_cache(KEPT_PACKINGS)
     def find(key: str, device: torch.device) -> Packing:
         fields, names, layout, *modes = json.loads(key)
-        packing = _packing(Format(**fields), tuple(names), device, *modes or ["strict"])
+        packing = _packing(Format(**fields), tuple(names), device, modes[0] if modes else "strict")
         if packing.key != key:
             raise od.InvalidArgument(
                 f"the weights were packed as {layout}, which is not how {device} wants them: "

@@ -47,8 +47,8 @@ class ColumnParallelLinear(_ParallelLinear):
     ) -> None:
         stored, features = _shard(shards.outputs, layer, "out_features", group)
         super().__init__(stored, None if layer.bias is None else layer.bias[features])
-        self.group, self.gather, self._float_type = group, gather, layer._float_type
-        self.train(layer.training)
+        self.group, self.gather = group, gather
+        self._follow(layer)
 
     def forward(self, x: Any = None, up: Tensor | None = None, **named: Tensor) -> Tensor:  # type: ignore[override]
         """As `QuantizedLinear.forward`. `up` is this rank's share, even with `gather`."""
@@ -77,8 +77,8 @@ class RowParallelLinear(_ParallelLinear):
     def __init__(self, layer: QuantizedLinear, group: dist.ProcessGroup | None = None) -> None:
         stored, _ = _shard(shards.inputs, layer, "in_features", group)
         super().__init__(stored, layer.bias if dist.get_rank(group) == 0 else None)
-        self.group, self._float_type = group, layer._float_type
-        self.train(layer.training)
+        self.group = group
+        self._follow(layer)
 
     def forward(self, x: Any = None, up: Tensor | None = None, **named: Tensor) -> Tensor:  # type: ignore[override]
         """Multiply this rank's share of x, and all-reduce. With `up`, give silu(that) × up."""
@@ -125,9 +125,9 @@ def shard_experts(
         if isinstance(whole, GroupedLinear):
             bias = None if whole.bias is None else whole.bias[start:stop]
             layer = GroupedLinear(shards.experts(whole._unpack(), start, stop), bias)
-            layer._float_type = whole._float_type
+            layer._follow(whole)
             layer._stand_in()
-            share.add_module(name, layer.train(whole.training))
+            share.add_module(name, layer)
     surgery.inherit(share, experts)
     share.group, share._first = group, start
     return share

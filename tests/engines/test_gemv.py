@@ -25,6 +25,8 @@ LAYERS = {
     "f32_src": layer("f32:s4:f32", 24, "f64", "s32"),
     "w8a16": layer("f16:s8:f16"),
     "nvfp4": layer("bf16:f4_e2m1:f32", 16, "f8_e4m3"),
+    "f4_zero_points": layer("f32:f4_e2m1:f32", 32, "f32", "s8"),
+    "fp8_zero_points": layer("f16:f8_e5m2:f32", zero_points="s32"),
     "fp8": layer("f8_e4m3:f8_e4m3:bf16", 128),
     "exact": Matmul("u8:u8:s32", zero_points={"src": Param(-2, "u8"), "weights": Param(-1, "s8")}),
 }
@@ -84,12 +86,23 @@ def test_a_runtime_m_takes_it_for_a_few_rows_only(engine, m, is_gemv):
     assert not runs_gemv(trial.pd("generic").resolved)
 
 
+def test_creation_compiles_it_for_every_few_rows_of_experts(engine, monkeypatch):
+    case = GroupedMatmul("f16:s8:f32", "ab:acb:ab", runtime="M")
+    pd = case.pd(engine, "1x32:20x32x8")
+    assert "gemv" not in pd.impl
+    primitive = pd.create()
+    monkeypatch.setattr(engine.device, "compile", lambda source: pytest.fail(source.name))
+    for m in (1, 8, 30, 70):
+        Trial(engine, case, f"{m}x32:20x32x8").run(pd, primitive)
+
+
 @pytest.mark.parametrize(
     ("case", "k", "reason"),
     [
         (W4A16, 100, "whole vectors"),
         (W4A16.but(options={"batch_invariant": True}), 128, "batch_invariant"),
         (Matmul("u8:s8:s32", zero_points={"src": Param()}), 128, "exact"),
+        (W4A16.but(runtime="K"), 128, "runtime dim"),
         (Matmul("f32:f32:f32"), 128, "wider"),
     ],
 )

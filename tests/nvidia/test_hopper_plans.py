@@ -294,6 +294,8 @@ def test_batch_dims_fold_into_planes():
         (W4A16.but(scales={"weights": Param((0, 1), groups=(8, 1))}), 64, "multiples of 16"),
         (Matmul("s8:u4:s32", zero_points={"weights": along_k(32, "u4")}), 64, "must be exact"),
         (ASYMMETRIC.but(zero_points=ROW_AND_COLUMN), 192, "a short last group"),
+        (ASYMMETRIC.but(zero_points=ROW_AND_COLUMN, runtime="K"), 256, "a short last group"),
+        (Matmul("f8_e5m2:u4:f32", zero_points={"weights": along_k(32)}), 64, "wide zero points"),
     ],
 )
 def test_declines_say_why(case, k, reason):

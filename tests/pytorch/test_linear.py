@@ -230,7 +230,7 @@ def test_a_layer_keeps_its_accumulation_mode(device, monkeypatch):
     assert asked[-1].is_relaxed
     layer.load_state_dict(state)
     for same in layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
-        assert "relaxed" in same._key
+        assert "relaxed" in same._key and "relaxed" in repr(same)
         assert same(x).equal(layer(x))
     assert layer.state_dict()["format"].equal(state["format"])
     set_accumulation(layer, "strict")

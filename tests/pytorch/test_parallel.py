@@ -18,6 +18,7 @@ from onedpy.torch import (
     GatedMLP,
     RowParallelLinear,
     dequantize_,
+    set_accumulation,
     shard_experts,
 )
 from tests.pytorch.support import K, assert_near, layer_of, quantized, tokens
@@ -58,6 +59,7 @@ def check_compiled():
 
 def check_copies():
     layer, group = layer_of("w4a16", n=K).eval(), dist.new_group()
+    set_accumulation(layer, "relaxed")
     shares = torch.nn.Sequential(
         ColumnParallelLinear(layer, group), RowParallelLinear(layer, group)
     )
@@ -65,7 +67,7 @@ def check_copies():
     copied = copy.deepcopy(shares)
     assert copied(x).equal(shares(x))
     for share, other in zip(shares, copied, strict=True):
-        assert other.group is group and not other.training
+        assert other.group is group and not other.training and "relaxed" in repr(other)
         assert other.packed.data_ptr() != share.packed.data_ptr()
 
 

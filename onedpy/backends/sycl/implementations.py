@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onedpy.backends.gpu.portable.gemv import AnyWidthGemvMatmul
+from onedpy.backends.gpu.portable.gemv import StandaloneGemvMatmul
 from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
 from onedpy.backends.routed import Routed
@@ -12,7 +12,7 @@ from onedpy.backends.sycl.panels import PanelMatmul
 
 def open_device(index: int) -> SyclDevice:
     device = SyclDevice(index)
-    matmuls = AnyWidthGemvMatmul, PanelMatmul, GenericMatmul
+    matmuls = StandaloneGemvMatmul, PanelMatmul, GenericMatmul
     device.implementation_lists = {
         **PORTABLE,
         "matmul": matmuls,

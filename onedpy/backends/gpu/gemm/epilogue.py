@@ -21,10 +21,10 @@ from onedpy.primitives.formulas import Scalar
 from onedpy.primitives.operand import Operand
 from onedpy.primitives.problem import Arithmetic, Matmul
 
-THREAD_COLUMNS = 8
-"""The columns of one row that a thread finishes in a pass."""
+THREAD_ELEMENTS = 8
+"""The elements that a thread finishes in a pass. With vectors, they are in one row."""
 UNALIGNED_COLUMNS = 2
-"""Without vectors it has only this many, in as many rows as make up the same number."""
+"""Without vectors, a thread's elements are in several rows of this many columns."""
 PASS_ROWS = 16
 """The rows of a subtile that a warpgroup finishes in a pass."""
 MAX_VECTOR_BITS = 128
@@ -71,7 +71,7 @@ class Epilogue:
     @property
     def only_rounds(self) -> bool:
         """Whether it only rounds the accumulators to a 16-bit dst, whose rows are whole vectors."""
-        is_half = self.problem.dst.dtype in HALVES and self.vector_width == THREAD_COLUMNS
+        is_half = self.problem.dst.dtype in HALVES and self.vector_width == THREAD_ELEMENTS
         return is_half and not (self.stages or self.problem.dynamic)
 
     def is_vectorized(self, operand: Operand) -> bool:
@@ -90,12 +90,12 @@ class Epilogue:
         """The registers of a thread that hold one subtile's operands, and row and column sums."""
         passes, varies = ceil_div(subtile_rows, PASS_ROWS), self.patterns.varies
         operands = sum(self._registers(o) * (passes if varies(o, -2) else 1) for o in self.operands)
-        return operands + THREAD_COLUMNS * (self.mainloop.column_sums + self.mainloop.row_sums)
+        return operands + THREAD_ELEMENTS * (self.mainloop.column_sums + self.mainloop.row_sums)
 
     def _registers(self, operand: Operand) -> int:
         """The registers of a thread that hold an operand for one pass."""
-        columns = THREAD_COLUMNS if self.vector_width > 1 else UNALIGNED_COLUMNS
-        extents = {-2: THREAD_COLUMNS // columns, -1: columns}
+        columns = THREAD_ELEMENTS if self.vector_width > 1 else UNALIGNED_COLUMNS
+        extents = {-2: THREAD_ELEMENTS // columns, -1: columns}
         count = math.prod(n for axis, n in extents.items() if self.patterns.varies(operand, axis))
         bits = operand.dtype.bits
         return count * (bits if self.is_vectorized(operand) else max(bits, 32)) // 32
@@ -108,7 +108,7 @@ def fuses_dynamic_scales(arch: Architecture, problem: Matmul) -> bool:
         return False
     group, strides = scales.group(-1), dst.strides or (RUNTIME,)
     is_vectorized = strides[-1] == 1 and all(
-        n > 0 and n % THREAD_COLUMNS == 0 for n in (problem.n, *strides[:-1])
+        n > 0 and n % THREAD_ELEMENTS == 0 for n in (problem.n, *strides[:-1])
     )
     is_plain = all(o.desc.strides and not o.desc.is_padded for o in problem.outputs)
     return (
@@ -116,7 +116,7 @@ def fuses_dynamic_scales(arch: Architecture, problem: Matmul) -> bool:
         and 8 <= scales.dtype.bits <= 32
         and is_vectorized
         and is_plain
-        and group % THREAD_COLUMNS == 0
+        and group % THREAD_ELEMENTS == 0
         and 2 * arch.warpgroup_tile_n % group == 0
         and scales.group(-2) == 1
         and scales.dims == (*dst.dims[:-1], ceil_div(problem.n, group))

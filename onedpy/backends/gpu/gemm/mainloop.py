@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 
 from onedpy.backends.gpu.gemm.architecture import Architecture
 from onedpy.execution.implementation import require
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
-from onedpy.memory.layout import Factor, Tag
+from onedpy.memory.layout import RUNTIME, Factor, Tag
 from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.problem import Matmul
 
@@ -33,7 +33,17 @@ class WeightsOrder(StrEnum):
     K_MAJOR = "k_major"
     N_MAJOR = "n_major"
     PACKED = "packed"
-    """They lie in the order of the registers in which they are converted."""
+    """The weights lie in the order of the registers in which they are converted."""
+
+
+class ColumnWords(IntEnum):
+    """What the promoted mainloop stages for each column and group. Each includes those before."""
+
+    NONE = 0
+    SCALE = 1
+    ZERO_POINT = 2
+    EXCESS = 3
+    """A zero point beyond the weights' own range has an excess, which is multiplied apart."""
 
 
 @dataclass(frozen=True)
@@ -51,9 +61,8 @@ class Mainloop:
     row_scales: bool = False
     """Whether the promoted mainloop stages a scale for each row and group."""
     row_zero_points: bool = False
-    """Whether it stages src's zero points likewise, and sums each group's weights for them."""
-    column_words: int = 0
-    """What it stages for each column: the first few of a scale, a zero point and its excess."""
+    """Whether the promoted mainloop stages src's zero points, and sums the weights for them."""
+    column_words: ColumnWords = ColumnWords.NONE
     block_scales: bool = False
     """Whether one weights scale covers two warpgroup tiles by a swizzle atom, or more."""
     column_sums: bool = False
@@ -88,7 +97,7 @@ class Mainloop:
     @property
     def subtracts_zero_points(self) -> bool:
         """Whether the promoted mainloop takes the weights' zero points off each group."""
-        return self.column_words > 1
+        return self.column_words >= ColumnWords.ZERO_POINT
 
     def src_layout(self, dims: tuple[int, ...]) -> MemoryDesc:
         return _k_major(dims, self.src)
@@ -133,7 +142,8 @@ def _integer(arch: Architecture, problem: Matmul, group_size: int) -> Mainloop:
         weights = problem.weights.dtype
     if group_size:
         require(not problem.is_integer, "zero points vary along K, and the sums must be exact")
-        ends_evenly = problem.k % math.gcd(group_size, arch.swizzle_bytes) == 0
+        step = math.gcd(group_size, arch.swizzle_bytes)
+        ends_evenly = problem.k != RUNTIME and problem.k % step == 0
         has_both = src_zeros and weights_zeros
         require(ends_evenly or not has_both, "both inputs have zero points, and a short last group")
         return _promoted(arch, problem, src, weights, group_size)
@@ -149,9 +159,13 @@ def _promoted(
     has_whole_atoms = bool(group_size) and group_size * src.bits % (8 * arch.swizzle_bytes) == 0
     if zeros := problem.weights.zero_points:
         group_size = group_size or _any_group(arch)
-        column_words = 2 if weights in NIBBLES and zeros.dtype is weights else 3
+        is_in_range = weights in NIBBLES and zeros.dtype is weights
+        column_words = ColumnWords.ZERO_POINT if is_in_range else ColumnWords.EXCESS
+        # An excess of 0 would turn an infinite src into NaN.
+        require(is_in_range or src is not DataType.f8_e5m2, "src is e5m2, with wide zero points")
     else:
-        column_words = int(bool(group_size and (weights in NIBBLES or group_n % tile_n)))
+        by_column = group_size and (weights in NIBBLES or group_n % tile_n)
+        column_words = ColumnWords.SCALE if by_column else ColumnWords.NONE
     mainloop = Mainloop(
         arch,
         MainloopKind.PROMOTED,

@@ -18,7 +18,7 @@ from onedpy.backends.gpu.portable.matmul import EXACT_IN_FLOAT, Tiling, tiled
 from onedpy.backends.gpu.printer import Expr
 from onedpy.execution.implementation import Decline, Step, require
 from onedpy.memory.desc import MemoryDesc
-from onedpy.memory.layout import ceil_div
+from onedpy.memory.layout import RUNTIME, ceil_div
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives.operand import Operand
 from onedpy.primitives.problem import Arithmetic, Matmul
@@ -26,10 +26,10 @@ from onedpy.primitives.problem import Arithmetic, Matmul
 MAX_ROWS = 16
 """With more rows than this, it is cheaper to convert the weights to f32 for a library."""
 MAX_NARROW_ROWS = 8
-"""The same limit for a src of up to 16 bits, for which the converted weights are smaller."""
+"""A src of up to 16 bits may have fewer rows, since the converted weights would be smaller."""
 MAX_NATIVE_ROWS = 2
-"""The same limit for types that a library may multiply as they are."""
-TILE_ROWS = 4
+"""Types that a library may multiply as they are go to it with more rows than this."""
+TILE_ROWS = (1, 2, 4)
 TEAMS = 4
 """A block's threads are so many teams, each with columns of its own."""
 DEPTHS = (32, 16, 8)
@@ -52,7 +52,6 @@ class Patch(NamedTuple):
 class GemvMatmul(Generated[Matmul]):
     name = "gemv"
     is_generic = False
-    takes_small_shapes = True
     widest_weights: ClassVar[int] = 8
     """The bits of the widest dense weights that it takes. A library reads wider ones as fast."""
 
@@ -65,6 +64,14 @@ class GemvMatmul(Generated[Matmul]):
             problem.is_integer or not problem.attr.batch_invariant,
             "batch_invariant: other kernels, which add in another order, take more rows",
         )
+        # Scratch must not shrink as a dim grows, and only whole vectors would need none.
+        require(RUNTIME not in (problem.k, problem.n), "K or N is a runtime dim")
+
+    def small_sizes(self) -> Sequence[int]:
+        if self.declared.m != RUNTIME:
+            return ()
+        matrices = self.declared.batch[0] if self.declared.offsets else 1
+        return sorted({1, *(rows * matrices for rows in TILE_ROWS)})
 
     def layout(self, operand: Operand) -> MemoryDesc:
         if operand == self.declared.weights.data:
@@ -79,7 +86,7 @@ class GemvMatmul(Generated[Matmul]):
         rows = ceil_div(problem.m, problem.batch[0]) if problem.offsets else problem.m
         most = _most_rows(problem)
         require(rows <= most, f"a matrix has more than {most} rows")
-        tile_rows = power_of_two_for(rows, TILE_ROWS)
+        tile_rows = power_of_two_for(rows, TILE_ROWS[-1])
         patch = _patch(problem, tile_rows)
         if problem.is_integer:
             largest = src.largest_centred * weights.largest_centred
@@ -112,8 +119,8 @@ class GemvMatmul(Generated[Matmul]):
         return [tiled(builder, problem, tiling, "float")]
 
 
-class AnyWidthGemvMatmul(GemvMatmul):
-    """For an engine that has no library."""
+class StandaloneGemvMatmul(GemvMatmul):
+    """An engine that has no vendor's library gives this kernel 16-bit weights too."""
 
     widest_weights = 16
 

@@ -39,7 +39,7 @@ def always_holds_weights(mainloop: Mainloop) -> bool:
 
 
 def holds_weights(tiling: Tiling) -> bool:
-    """Whether they do in this tiling, where they may also be summed on the way."""
+    """Whether this tiling passes 8-bit weights through registers, if only to sum them."""
     mainloop = tiling.mainloop
     return always_holds_weights(mainloop) or (mainloop.column_sums and tiling.block_m <= 128)
 

@@ -126,7 +126,7 @@ class GemmSource:
             "WEIGHTS_SIGNED": mainloop.weights.is_integer and mainloop.weights.min < 0,
             "ROW_SCALES": mainloop.row_scales,
             "ROW_ZERO_POINTS": mainloop.row_zero_points,
-            "COLUMN_WORDS": mainloop.column_words,
+            "COLUMN_WORDS": int(mainloop.column_words),
             "SUBTRACTS_ZERO_POINTS": mainloop.subtracts_zero_points,
             "COLUMN_SUMS": mainloop.column_sums,
             "ROW_SUMS": mainloop.row_sums,

@@ -20,8 +20,8 @@
 
 FUNCTION index_t lesser(index_t a, index_t b) { return a < b ? a : b; }
 
-// Returns the weight at bit `at` of a patch, less its zero point. The compiler cannot see that `one`
-// is 1, so it keeps its multiples in registers, and needs only one instruction to mask and merge.
+// Returns the weight at bit `at` of a patch, less its zero point. The compiler cannot see that
+// `one` is 1, so it keeps its multiples in registers, and masks and merges in one instruction.
 FUNCTION float widen(const u32* words, int at, u32 one, float zero) {
 #if defined(BIAS)
   // An integer that is written into the mantissa of 2^23 gives exactly their sum. One that is left
@@ -34,7 +34,7 @@ FUNCTION float widen(const u32* words, int at, u32 one, float zero) {
   // An e2m1 code lines up with the lowest exponents of f16, and one word has room for two of those.
   const u32 codes = words[at / 32] >> at % 16;
   const u32 pair = (codes << 9 & 0x0e000e00u) | (codes << 12 & 0x80008000u);
-  return decode_f16(pair >> (at & 16) & 0xffff) * power_of_two(14);
+  return decode_f16(pair >> (at & 16) & 0xffff) * power_of_two(14) - zero;
 #else
   return DECODE((u32)get_bits(words, at, BITS)) - zero;
 #endif

@@ -1,8 +1,8 @@
 // How the epilogue's threads divide a subtile, and how they load, compute and convert their
 // elements.
 //
-// In each pass a thread has eight elements. They are in one row, in vectors of VECTOR_WIDTH, and the
-// threads' vectors interleave so that a warp's accesses are coalesced. If rows are not aligned for
+// In each pass a thread has eight elements. They are in one row, in vectors of VECTOR_WIDTH, which
+// interleave among threads so that a warp's accesses are coalesced. If rows are not aligned for
 // vectors, the whole warp shares a row instead, and a thread has two columns in each of four rows.
 
 constexpr int THREAD_ELEMENTS = 8;

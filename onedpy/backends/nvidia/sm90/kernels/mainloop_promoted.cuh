@@ -41,7 +41,8 @@ template <int GROUPS> struct WeightsOperands {
 
   METHOD float2 column_sums(int group) const {
     const auto total = [&](int column) {
-      return quad_sum(sums[group][column]) + HAS_OFFSETS * GROUP_K * decode_s8(zeros[group][column]);
+      const int offsets = HAS_OFFSETS * GROUP_K * decode_s8(zeros[group][column]);
+      return quad_sum(sums[group][column]) + offsets;
     };
     return {float(total(0)), float(total(1))};
   }

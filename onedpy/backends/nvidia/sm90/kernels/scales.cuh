@@ -48,7 +48,9 @@ FUNCTION u32 staged_k(const Args& args, const Tile& tile, int warpgroup, int k_t
 
 // Each thread stages a run of neighbouring columns in one group.
 constexpr int RUN = STAGED_GROUPS > 1 ? STAGED_GROUPS * WARPGROUP_N / WARPGROUP_SIZE : 1;
-FUNCTION u32 run_group() { return threadIdx.x % WARPGROUP_SIZE * RUN / WARPGROUP_N % STAGED_GROUPS; }
+FUNCTION u32 run_group() {
+  return threadIdx.x % WARPGROUP_SIZE * RUN / WARPGROUP_N % STAGED_GROUPS;
+}
 FUNCTION u32 run_column() { return threadIdx.x * RUN % WARPGROUP_N; }
 
 FUNCTION Coord run_start(const Args& args, const Tile& tile, int warpgroup, int k_tile) {
