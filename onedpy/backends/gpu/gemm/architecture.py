@@ -32,6 +32,14 @@ class CostParameters:
     """The cost of an MMA in each variant of the mainloop, by `Tiling.mainloop_variant`."""
     dequantize_8_bit: float
     """What 8-bit weights add to each MMA of the mixed-input mainloop."""
+    dequantize_e2m1: float
+    """What e2m1 weights add to each MMA of the mixed-input mainloop."""
+    widen_to_s8: float
+    """What 4-bit weights add to each MMA of an integer src."""
+    widen_to_fp8: float
+    """What 4-bit weights add to each MMA of an fp8 src."""
+    promotion: float
+    """The cost, for each row and group, of each instruction that an accumulator's scaling takes."""
     group_scales: float
     """Divided by a group's length, what scales add to each MMA of the mixed-input mainloop."""
     variable_m: float

@@ -6,6 +6,7 @@ import math
 
 from onedpy.backends.gpu.gemm.mainloop import MainloopKind
 from onedpy.backends.gpu.gemm.tiling import GemmShape, Tiling
+from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import ceil_div, round_up
 
 EXPERT_IMBALANCE = 1.75
@@ -62,9 +63,7 @@ def _k_tile(tiling: Tiling, shape: GemmShape, blocks: int, sms: int, rows: float
 
     per_row, fixed, stall = costs.mma[tiling.mainloop_variant]
     mma = per_row * mma_rows + fixed + costs.variable_m * tiling.variable_m
-    if mainloop.kind is MainloopKind.MIXED_INPUT:
-        mma += costs.dequantize_8_bit * (mainloop.weights.bits == 8)
-        mma += costs.group_scales * bool(mainloop.group_size) / tiling.group_k
+    mma += _conversions(tiling, mma_rows)
     mmas = tiling.swizzle_atoms // tiling.k_slices * arch.swizzle_bytes // arch.mma_k_bytes
     tensor_cores = blocks_on_sm * tiling.warpgroups * mmas * mma
     one_warpgroup = mmas * (mma + stall) + costs.k_tile
@@ -78,6 +77,22 @@ def _k_tile(tiling: Tiling, shape: GemmShape, blocks: int, sms: int, rows: float
         blocks * (weights_bytes + src_bytes / tiling.multicast) / costs.l2_bandwidth,
         costs.load_latency / tiling.stages,
     )
+
+
+def _conversions(tiling: Tiling, rows: float) -> float:
+    """What converting the weights and applying their scales add to each MMA."""
+    costs, mainloop = tiling.arch.costs, tiling.mainloop
+    is_integer, total = mainloop.src.is_integer, 0.0
+    if mainloop.kind is MainloopKind.MIXED_INPUT:
+        total += costs.dequantize_8_bit * (mainloop.weights.bits == 8)
+        total += costs.dequantize_e2m1 * (mainloop.weights is DataType.f4_e2m1)
+        total += costs.group_scales * bool(mainloop.group_size) / tiling.group_k
+    if mainloop.widens:
+        total += costs.widen_to_s8 if is_integer else costs.widen_to_fp8
+    if mainloop.kind is MainloopKind.PROMOTED and mainloop.group_size:
+        factors = mainloop.row_scales + mainloop.row_zero_points + bool(mainloop.column_words)
+        total += costs.promotion * (is_integer + factors) * rows * mainloop.mma_k / tiling.group_k
+    return total
 
 
 def _overhead(tiling: Tiling, rows: float, waves: int) -> float:
