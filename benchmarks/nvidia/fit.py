@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
+from scipy.special import softmax
 
 import onedpy as od
 from benchmarks.nvidia.problems import LAYERS, TIMINGS, load
@@ -27,6 +28,8 @@ CONTENDER = 1.6
 """Only tilings within this factor of the fastest are fitted."""
 LEVEL_WEIGHT = 0.3
 """An error that all of a problem's tilings share changes no choice, so it counts for less."""
+REGRET_WEIGHT = 8
+"""A wrong choice counts for this much more than a wrong time."""
 PRIOR_WEIGHT = 0.01
 """Holds a constant that the timings say little about near its present value."""
 TYPICAL_ERROR = 0.03
@@ -60,6 +63,14 @@ class Model:
         ]
         return np.log(ratios)
 
+    def regret(self, problem, errors):
+        """How much slower than the best the choice is, if near ties are chosen by chance."""
+        fastest = min(problem.times.values())
+        measured = np.log(
+            [us / fastest for us in problem.times.values() if us <= CONTENDER * fastest]
+        )
+        return softmax(-(measured + errors) / TYPICAL_ERROR) @ measured
+
     def loss(self, problem):
         """The measured time of the planner's choice, over the fastest."""
         tilings = tuple(map(self.tilings[problem.layer].get, problem.times))
@@ -90,7 +101,9 @@ def fit(problems, mainloops, sms):
     def residuals(changes):
         model = Model(mainloops, unflattened(start * np.exp(changes)), sms)
         found = [PRIOR_WEIGHT * changes]
-        for errors in map(model.errors, problems):
+        for problem in problems:
+            errors = model.errors(problem)
+            found.append([REGRET_WEIGHT * model.regret(problem, errors)])
             errors[np.isinf(errors)] = 0  # The model rules such a tiling out.
             found.append(errors - (1 - LEVEL_WEIGHT) * errors.mean())
         return np.concatenate(found)

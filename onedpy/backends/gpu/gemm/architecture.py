@@ -50,6 +50,8 @@ class CostParameters:
     """The time from requesting a pipeline stage to having it in shared memory."""
 
     dram_bandwidth: float
+    reread: float
+    """The share of the weights that a second tile along M fetches from memory again."""
     l2_bandwidth: float
     sm_bandwidth: float
     """The rate at which one SM can fill its shared memory."""

@@ -26,6 +26,7 @@ def cycles(tiling: Tiling, shape: GemmShape, sms: int) -> float:
     wave_size = usable_sms * tiling.blocks_per_sm
     k_tiles = ceil_div(ceil_div(shape.k, tiling.block_k), tiling.split_k)
     dram = tiling.mainloop.weights.nbytes(matrices * shape.n * shape.k) / costs.dram_bandwidth
+    dram *= 1 + costs.reread * min(m_tiles / matrices - 1, 1)
 
     if shape.is_grouped and blocks <= wave_size:  # A single wave lasts as long as its tallest tile.
         rows = min(rows * EXPERT_IMBALANCE, tiling.block_m)
@@ -51,7 +52,7 @@ def _m_tiles(tiling: Tiling, shape: GemmShape) -> tuple[int, int]:
 
 def _k_tile(tiling: Tiling, shape: GemmShape, blocks: int, sms: int, rows: float) -> float:
     """The time of one mainloop iteration, on the busiest SM of a wave of `blocks`."""
-    arch, mainloop = tiling.arch, tiling.mainloop
+    arch = tiling.arch
     costs, blocks_on_sm = arch.costs, ceil_div(blocks, sms)
     mma_rows = float(tiling.block_m)
     loaded_rows = float(tiling.multicast * tiling.rows_per_load(shape))
