@@ -9,7 +9,7 @@ from dataclasses import replace
 from onedpy.backends.cpu import reorder
 from onedpy.backends.cpu.kernels import in_place, pieces, rows, weights
 from onedpy.backends.cpu.kernels.gather import Gathering, emit_gather
-from onedpy.backends.cpu.kernels.matmul import Task, emit_task
+from onedpy.backends.cpu.kernels.matmul import Folds, Task, emit_task
 from onedpy.backends.cpu.kernels.microkernel import Microkernel, emit_microkernel
 from onedpy.backends.cpu.kernels.panels import PANEL, PANEL_BYTES, packed_layout
 from onedpy.backends.cpu.kernels.tensor import LANES, Fields
@@ -37,16 +37,18 @@ class CompiledMatmul(Compiled[Matmul]):
 
     def schedule(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
         if not self._is_better_transposed():
-            return self._with_reorders(problem, scratch)
-        steps = self._with_reorders(problem.transposed(), scratch)
+            return self.with_reorders(MatmulBuilder, problem, scratch)
+        steps = self.with_reorders(MatmulBuilder, problem.transposed(), scratch)
         if problem.attr.scratchpad == "user":
             # A user's scratchpad must also serve a smaller M, which is not transposed.
             untransposed = Scratchpad()
-            self._with_reorders(problem, untransposed)
+            self.with_reorders(MatmulBuilder, problem, untransposed)
             scratch.book("spare", max(untransposed.size - scratch.size, 0))
         return steps
 
-    def _with_reorders(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
+    def with_reorders(
+        self, builder: type[MatmulBuilder], problem: Matmul, scratch: Scratchpad
+    ) -> Sequence[Step]:
         """The matmul, with a reorder before or after it where one is needed.
 
         The kernel needs contiguous rows of src and dst, and no two tasks may write to one byte. It
@@ -61,7 +63,7 @@ class CompiledMatmul(Compiled[Matmul]):
         if not problem.writes_rows:
             problem, rest = problem.through_rows(scratch)
             after = reorder.steps(self.isa, rest)
-        return [*before, MatmulBuilder(self.isa, problem).step(scratch), *after]
+        return [*before, builder(self.isa, problem).step(scratch), *after]
 
     def _is_better_transposed(self) -> bool:
         """Whether it is a matrix times a few vectors, for which src should stream as weights do."""
@@ -77,17 +79,22 @@ def _groups_along_k(tensor: Quantized, axis: int) -> list[int]:
     return [operand.group(axis) for operand in parameters if operand.varies(axis)]
 
 
+def common_group(problem: Matmul) -> int:
+    """The length of K within which no scale or zero point changes, or 0 if none ever does."""
+    return math.gcd(*_groups_along_k(problem.src, -1), *_groups_along_k(problem.weights, -2))
+
+
 class MatmulBuilder:
     """Collects the routines of one matmul, and the numbers that they read."""
+
+    grid_class = TaskGrid
 
     def __init__(self, isa: Isa, problem: Matmul) -> None:
         self.isa, self.problem = isa, problem
         self.fields = Fields(N=problem.n, K=problem.k)
         self.fields |= {f"extent{d}": n for d, n in enumerate((*problem.batch, problem.m))}
         self.callees: dict[str, Recipe] = {}
-        self.group = math.gcd(
-            *_groups_along_k(problem.src, -1), *_groups_along_k(problem.weights, -2)
-        )
+        self.group = common_group(problem)
         self.cuts: pieces.Pieces | None = None
         self.scaling: pieces.Scaling | None = None
         self.decoder = self._integer_decoder() or self._float_decoder()
@@ -108,12 +115,11 @@ class MatmulBuilder:
         elif self.group % LANES:
             require(not problem.is_integer, f"zero points change within {LANES} elements of K")
             return None
-        microkernel = Microkernel.for_integers(self.isa, src.dtype, stored.dtype)
-        return weights.Decoder(microkernel, stored.dtype)
+        return weights.Decoder(self._microkernel(is_integer=True), stored.dtype)
 
     def _float_decoder(self) -> weights.Decoder:
         stored = self.problem.weights
-        decoder = weights.Decoder(Microkernel(self.isa, is_integer=False), stored.dtype)
+        decoder = weights.Decoder(self._microkernel(is_integer=False), stored.dtype)
         if stored.is_bare:
             return decoder
         group = math.gcd(*_groups_along_k(stored, -2)) or pieces.LONGEST
@@ -127,9 +133,15 @@ class MatmulBuilder:
             is_ragged=group % decoder.steps != 0,
         )
 
+    def _microkernel(self, *, is_integer: bool) -> Microkernel:
+        if not is_integer:
+            return Microkernel(self.isa, is_integer=False)
+        return Microkernel.for_integers(self.isa, *(t.dtype for t in self.problem.inputs))
+
     def step(self, scratch: Scratchpad) -> Step:
         problem, data = self.problem, self.problem.weights.data
         self._add_kernels()
+        self._add_stage()
         folding = self._add_fold()
         packing = self._add_pack(folding)
         self._add_epilogue(folding)
@@ -142,22 +154,31 @@ class MatmulBuilder:
             None if gathering else self.fields.tensor(data),
             self.fields.optional(problem.offsets),
             has_row_of_ones=packing.has_row_of_ones,
-            folds=folding is not None,
+            folds=self._folds() if folding else Folds.NEVER,
             scales_sums=self.scaling is not None,
             in_place_rows=self._add_in_place() if gathering else 0,
         )
         contiguous = gathering.contiguous if gathering else None
-        grid = TaskGrid(problem, task, packing, contiguous, self.fields)
+        grid = self.grid_class(problem, task, packing, contiguous, self.fields)
         memory = scratch.book("threads", grid.threads * grid.lay_out_buffers(self.cuts))
-        recipe = emit_task, task
+        recipe = self._recipe(task)
         return Parallel(recipe, grid.tasks, grid.threads, self.fields, self.callees, memory)
 
+    def _folds(self) -> Folds:
+        has_segments = self.group or self.problem.k > LONGEST_SEGMENT
+        return Folds.BY_SEGMENT if has_segments else Folds.AT_THE_END
+
+    def _recipe(self, task: Task) -> Recipe:
+        return emit_task, task
+
     def _add_kernels(self) -> None:
-        stored, k_per_step = self.problem.weights, self.microkernel.k_per_step
         self.callees["microkernel"] = emit_microkernel, self.microkernel, self.scaling
         self.callees["gemv"] = weights.emit_gemv, self.decoder, self.scaling
         if not self.decoder.is_identity:
             self.callees["expand"] = weights.emit_expand, self.decoder
+
+    def _add_stage(self) -> None:
+        stored, k_per_step = self.problem.weights, self.microkernel.k_per_step
         if self.cuts:
             zeros, scales = map(self.fields.optional, (stored.zero_points, stored.scales))
             self.callees["stage"] = (
@@ -228,7 +249,7 @@ class MatmulBuilder:
         self.callees["fold"] = rows.emit_fold, folding
         return folding
 
-    def _add_epilogue(self, folding: rows.Folding | None) -> None:
+    def _add_epilogue(self, folding: rows.Folding | None) -> rows.EpilogueKernel:
         source = F32 if self.scaling else folding.total if folding else self.microkernel.element
         element = source
         if self.problem.arithmetic is not Arithmetic.INTEGER:
@@ -244,3 +265,4 @@ class MatmulBuilder:
             self.fields.tensor(self.problem.dst.data),
         )
         self.callees["epilogue"] = rows.emit_epilogue, kernel
+        return kernel

@@ -6,7 +6,7 @@ import math
 
 from onedpy.backends.cpu.kernels import pieces
 from onedpy.backends.cpu.kernels.gather import Contiguous
-from onedpy.backends.cpu.kernels.matmul import Task
+from onedpy.backends.cpu.kernels.matmul import FOLD_ROWS, Folds, Task
 from onedpy.backends.cpu.kernels.microkernel import TILE_ROWS
 from onedpy.backends.cpu.kernels.panels import PANEL, PANEL_BYTES, WORD
 from onedpy.backends.cpu.kernels.rows import TOTALS_PITCH, SrcPacking
@@ -53,36 +53,44 @@ class TaskGrid:
             self.row_bytes = self.plane_row_bytes
             segments = ceil_div(problem.k, fields["segment"])
             self.row_sums_bytes = segments * WORD * packing.has_row_sums
-        fitting = PACKED_SRC_BYTES // (self.row_bytes + self.row_sums_bytes)
-        fitting = max(fitting // TILE_ROWS, 1) * TILE_ROWS
-        self.most_rows = min(fitting, BLOCK_ROWS if task.packed else GATHERED_BLOCK_ROWS)
 
-        self.all_rows, run_rows = _rows_and_run(problem)
+        self.all_rows, run_rows = rows_and_run(problem)
         products = max(self.all_rows, MEMORY_BOUND_ROWS) * self.panels * PANEL * problem.k
         self.threads = useful_threads(products, PRODUCTS_PER_THREAD)
         active = min(self.threads, threads.get_num_threads())
-        blocks = self._cut_rows(run_rows, active)
-        width = self._cut_columns(contiguous, ceil_div(active, blocks)) if contiguous else 1
+        blocks, width = self._cut(run_rows, contiguous, active)
         fields.update(stripes=ceil_div(self.panels, width), stripe_columns=width * PANEL)
         self.tasks = blocks * fields["stripes"]
 
-    def _cut_rows(self, run_rows: int, active: int) -> int:
-        """Size the blocks of rows, and count them."""
+    @property
+    def most_rows(self) -> int:
+        """The most rows in a block, with any row of ones."""
+        fitting = PACKED_SRC_BYTES // (self.row_bytes + self.row_sums_bytes)
+        fitting = max(fitting // TILE_ROWS, 1) * TILE_ROWS
+        return min(fitting, BLOCK_ROWS if self.task.packed else GATHERED_BLOCK_ROWS)
+
+    def _cut(self, run_rows: int, contiguous: Contiguous | None, active: int) -> tuple[int, int]:
+        """Return the number of blocks, and the panels of a stripe, for `active` threads."""
         runs, extra = self.all_rows // run_rows, self.extra_rows
         wanted = ceil_div(TASKS_PER_THREAD * active, runs * self.panels)
         blocks = max(ceil_div(run_rows, self.most_rows - extra), wanted)
         block_rows = min(round_up(ceil_div(run_rows, blocks) + extra, TILE_ROWS) - extra, run_rows)
+        blocks = self._cut_rows(run_rows, block_rows, block_rows + extra)
+        return blocks, self._cut_columns(contiguous, ceil_div(active, blocks)) if contiguous else 1
+
+    def _cut_rows(self, run_rows: int, block_rows: int, capacity: int) -> int:
+        """Describe the blocks of rows, whose buffers have `capacity` rows, and count them."""
         blocks = ceil_div(run_rows, block_rows)
         self.fields.update(
             block_rows=block_rows,
             run_rows=run_rows,
             run_blocks=blocks,
-            row_capacity=block_rows + extra,
-            plane_bytes=(block_rows + extra) * self.plane_row_bytes,
+            row_capacity=capacity,
+            plane_bytes=capacity * self.plane_row_bytes,
         )
         if self.problem.offsets:  # Each expert that has rows may add a partial block.
             blocks += min(self.problem.batch[0], run_rows)
-        return runs * blocks
+        return self.all_rows // run_rows * blocks
 
     def _cut_columns(self, contiguous: Contiguous, sharers: int) -> int:
         """Shape the slab of unpacked weights, and return the panels of a stripe.
@@ -103,24 +111,16 @@ class TaskGrid:
     def lay_out_buffers(self, cuts: pieces.Pieces | None) -> int:
         """Place the buffers, and return one thread's bytes.
 
-        Scratch must not shrink as a dim grows, and a block or a stripe may, so these are bounds.
         They include a spare cache line, since a scratchpad may be misaligned.
         """
         task, microkernel = self.task, self.packing.microkernel
-        rows = sum_rows = min(self.all_rows + self.extra_rows, self.most_rows)
-        gathered = 0
-        if not task.packed:
-            sum_rows = min(rows * min(self.panels, STRIPE_PANELS), STRIPE_ROWS)
-            gathered = min(self.panels * self.blocks_of_k * self.block_bytes, SLAB_BYTES)
-        buffers = {
-            "row_range": 16,
-            "src": rows * self.row_bytes,
-            "row_sums": rows * self.row_sums_bytes,
-            "gathered": gathered,
+        buffers = self._block_buffers()
+        total_rows = {Folds.BY_SEGMENT: buffers["sums"] // PANEL_BYTES, Folds.AT_THE_END: FOLD_ROWS}
+        buffers |= {
+            "row_range": 16,  # It holds the first row and the row count of the current block.
             "pieces": cuts.staged_bytes(microkernel.block_length) if cuts else 0,
             "expanded": 0 if task.decoder.is_identity else microkernel.block_steps * PANEL_BYTES,
-            "sums": sum_rows * PANEL_BYTES,
-            "totals": sum_rows * TOTALS_PITCH * task.folds,
+            "totals": total_rows.get(task.folds, 0) * TOTALS_PITCH,
         }
         size = 0
         for name, length in buffers.items():
@@ -129,8 +129,25 @@ class TaskGrid:
         self.fields["thread_bytes"] = size + CACHE_LINE
         return size + CACHE_LINE
 
+    def _block_buffers(self) -> dict[str, int]:
+        """The bytes of the buffers that depend on the size of a task.
 
-def _rows_and_run(problem: Matmul) -> tuple[int, int]:
+        Scratch must not shrink as a dim grows, and a block or a stripe may, so these are bounds.
+        """
+        rows = sum_rows = min(self.all_rows + self.extra_rows, self.most_rows)
+        gathered = 0
+        if not self.task.packed:
+            sum_rows = min(rows * min(self.panels, STRIPE_PANELS), STRIPE_ROWS)
+            gathered = min(self.panels * self.blocks_of_k * self.block_bytes, SLAB_BYTES)
+        return {
+            "src": rows * self.row_bytes,
+            "row_sums": rows * self.row_sums_bytes,
+            "gathered": gathered,
+            "sums": sum_rows * PANEL_BYTES,
+        }
+
+
+def rows_and_run(problem: Matmul) -> tuple[int, int]:
     """The rows in all, and how many in a row share one matrix of weights."""
     if problem.offsets:
         return problem.m, problem.m

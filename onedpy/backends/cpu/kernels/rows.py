@@ -45,6 +45,14 @@ class RowRecords:
     src_scales: Tensor | None
     weights_shift: int
 
+    def write(self, records: Value, row: Value, index: list[Value], total: Value) -> None:
+        """Write a row's record for the piece that begins at `index`, and sums to `total`."""
+        record = self.pieces.rows(records, index[-1]).at(row * pieces.ROW_BYTES)
+        record.at(pieces.START).store(total * -self.weights_shift)
+        record.at(pieces.NEGATED_SUM).store((-total).to(F32))
+        if self.src_scales:
+            record.at(pieces.SRC_SCALE).store(self.src_scales.load_one(row.code, index))
+
 
 @dataclass(frozen=True)
 class SrcPacking:
@@ -105,12 +113,7 @@ def emit_pack(packing: SrcPacking) -> Code:
         if records:
             for begin, end in records.pieces.within(code, 0, length, []):
                 total = pack(out.at(records.pieces.plane(begin)), row, leading, begin, end)
-                record = records.pieces.rows(row_sums, begin).at(row * pieces.ROW_BYTES)
-                record.at(pieces.START).store(total * -records.weights_shift)
-                record.at(pieces.NEGATED_SUM).store((-total).to(F32))
-                if records.src_scales:
-                    scale = records.src_scales.load_one(code, [*leading, begin])
-                    record.at(pieces.SRC_SCALE).store(scale)
+                records.write(row_sums, row, [*leading, begin], total)
         elif packing.has_row_sums:
             segment, cursor = code.field("segment"), [row_sums.at(row * WORD)]
             for begin in code.loop(0, length, segment, cursor):
@@ -152,13 +155,14 @@ class Folding:
 
 def emit_fold(folding: Folding) -> Code:
     """Correct a segment's sums for the zero points, scale them, and add them to the totals."""
-    code = Code(folding.isa, (I64, I64, I64, I64, I64, I64, POINTER, POINTER, POINTER))
-    first_row, rows, first_column, columns, k, length, sums, row_sums, totals = code.arguments
+    code = Code(folding.isa, (*[I64] * 6, *[POINTER] * 4))
+    first_row, rows, first_column, columns, k, length, *buffers = code.arguments
+    sums, row_sums, column_sums, totals = buffers
     exact = F64 if folding.is_wide else I32
     batch = row_index(code, first_row, folding.rank)[:-1]
 
-    def load_sums(row: Value, column: Value) -> Value:
-        return sums.at(row * PANEL_BYTES + column * WORD).load(vector(I32, LANES)).to(exact)
+    def load_sums(line: Value, column: Value) -> Value:
+        return line.at(column * WORD).load(vector(I32, LANES)).to(exact)
 
     def accumulate(total: Value, value: Value) -> None:
         total.store(code.branch(k > 0, lambda: total.load(value.type) + value, lambda: value))
@@ -171,10 +175,10 @@ def emit_fold(folding: Folding) -> Code:
         scale = folding.weights_scales.load(code, place, count) if folding.weights_scales else 1.0
         for tensor in filter(None, (folding.weights_zero_points, folding.weights_scales)):
             tensor.prefetch(code, [*batch, k + FOLD_AHEAD * length, first_column + column])
-        centred = load_sums(rows, column) - zero * length.to(exact)
+        centred = load_sums(column_sums, column) - zero * length.to(exact)
         for row in code.loop(0, rows):
             index = [*row_index(code, first_row + row, folding.rank), k]
-            value = load_sums(row, column)
+            value = load_sums(sums.at(row * PANEL_BYTES), column)
             if folding.has_row_sums:
                 value -= zero * row_sums.at(row * WORD).load(I32).to(exact)
             if folding.src_zero_points:
