@@ -1,8 +1,9 @@
 """A pool of native threads that share out a routine's tasks, with no help from Python.
 
-The caller publishes a job, takes thread id 0 and starts at once. Workers claim the other ids as
-they wake. Each id has a contiguous range of tasks, and steals from the other ranges when its own is
-done, so a late or descheduled worker delays no task that it has not begun.
+The caller publishes a job, takes thread id 0 and starts at once. Workers join as they wake, each
+always with the same id, so its scratch memory stays in its core's cache. Each id has a contiguous
+range of tasks, and steals from the other ranges when its own is done, so a late or descheduled
+worker delays no task that it has not begun.
 
 A task is `routine(frame, task, thread, previous)`. The thread id picks its scratch memory,
 and `previous` is the task that last used that memory, or -1.
@@ -31,7 +32,7 @@ BUSY_POLLS = 100_000  # The caller spins this many times for the last task, and 
 YIELD, NEW_LOCK, ACQUIRE, RELEASE, START_THREAD, WORKER_LOOP, LIMIT = range(0, 56, 8)
 # Words that different threads write have a cache line each.
 FRAME, TASKS, THREADS, BUSY, WORKERS = range(CACHE_LINE, CACHE_LINE + 40, 8)
-UNCLAIMED_IDS, FINISHED, PER_THREAD = 2 * CACHE_LINE, 3 * CACHE_LINE, 4 * CACHE_LINE
+VACANCIES, FINISHED, PER_THREAD = 2 * CACHE_LINE, 3 * CACHE_LINE, 4 * CACHE_LINE
 NEXT_TASK, ASLEEP, LOCK, STATE = range(0, 32, 8)  # These are offsets within a thread's cache line.
 STATE_BYTES = PER_THREAD + threads.MAX_THREADS * CACHE_LINE
 
@@ -86,13 +87,13 @@ def _fork_join(code: Code, state: Value, frame: Value, tasks: Value, count: Valu
     state.at(FINISHED).store(code.index(0))
     for thread in code.loop(0, count):
         _thread_state(state, thread).at(NEXT_TASK).store(thread * tasks // count)
-    _atomic("xchg", state.at(UNCLAIMED_IDS), count - 1)
+    _atomic("xchg", state.at(VACANCIES), count - 1)
     for worker in code.loop(1, count):
         line = _thread_state(state, worker)
         with code.when(_atomic("xchg", line.at(ASLEEP), 0) != 0):
             _call(state, RELEASE, VOID, line.at(LOCK).load(POINTER))
     _run_tasks(code, state, code.index(0))
-    joined = count - 1 - code.max(_atomic("xchg", state.at(UNCLAIMED_IDS), 0), 0)
+    joined = count - 1 - code.max(_atomic("xchg", state.at(VACANCIES), 0), 0)
     polls = [code.index(0)]
     for _ in code.repeat(polls, lambda: _load_acquire(state.at(FINISHED)) < joined):
         with code.when(polls[0] > BUSY_POLLS):
@@ -120,19 +121,25 @@ def _emit_worker_loop() -> Code:
     code = Code(PORTABLE, ())
     line = code.frame
     state = line.at(STATE).load(POINTER)
+    thread = (line.number - state.number - PER_THREAD) // CACHE_LINE
+
+    def is_wanted() -> Value:
+        return thread < _load_acquire(state.at(THREADS))
+
     for _ in code.repeat([], lambda: code.index(1) > 0):
         _call(state, ACQUIRE, I32, line.at(LOCK).load(POINTER), code.constant(1, I32))
         idle = [code.index(0)]
         for _ in code.repeat(idle, lambda: idle[0] < IDLE_YIELDS):  # noqa: B023
-            thread = code.branch(
-                _load_acquire(state.at(UNCLAIMED_IDS)) <= 0,
+            vacancies = code.branch(
+                (_load_acquire(state.at(VACANCIES)) <= 0) | ~is_wanted(),
                 lambda: _call(state, YIELD, I32).to(I64) * 0,
-                lambda: _atomic("sub", state.at(UNCLAIMED_IDS), 1),
+                lambda: _atomic("sub", state.at(VACANCIES), 1),
             )
-            with code.when(thread > 0):
-                _run_tasks(code, state, thread)
+            with code.when(vacancies > 0):
+                with code.when(is_wanted()):  # The first answer may have been an earlier job's.
+                    _run_tasks(code, state, thread)
                 _atomic("add", state.at(FINISHED), 1)
-            idle[0] = code.where(thread > 0, 0, idle[0] + 1)
+            idle[0] = code.where(vacancies > 0, 0, idle[0] + 1)
         _atomic("xchg", line.at(ASLEEP), 1)
     return code
 
