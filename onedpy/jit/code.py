@@ -198,6 +198,12 @@ class Value:
         read, locality, data = (self.code.constant(n, I32) for n in (0, 4 - level, 1))
         self.code.intrinsic("llvm.prefetch.p0i8", VOID, self, read, locality, data)
 
+    def prefetch_to_write(self) -> None:
+        """Take this address's line from any other core's cache, with x86's `prefetchw`."""
+        self.code.extensions.add("prfchw")
+        write, locality, data = (self.code.constant(n, I32) for n in (1, 3, 1))
+        self.code.intrinsic("llvm.prefetch.p0i8", VOID, self, write, locality, data)
+
 
 Like: TypeAlias = Value | float
 Index: TypeAlias = Value | int

@@ -3,6 +3,7 @@
 from typing import Any
 
 from onedpy.backends.cpu import indexing, reference, reference_rows, rows
+from onedpy.backends.cpu.amx import AmxMatmul
 from onedpy.backends.cpu.attention import CompiledAttention, SmallAttention
 from onedpy.backends.cpu.blas import NumpyMatmul
 from onedpy.backends.cpu.device import CpuDevice
@@ -12,12 +13,14 @@ from onedpy.backends.cpu.reorder import CompiledReorder
 from onedpy.backends.cpu.small import Small, SmallMatmul
 from onedpy.backends.routed import Routed
 from onedpy.backends.scattered import QuantizingScatter
-from onedpy.jit.isa import AVX512
+from onedpy.jit.isa import AVX512, KNOWN
 
 # At a plain GEMM, NumPy's BLAS is faster than every compiled kernel except the AVX-512 one.
 _MATMULS: list[type[Any]] = sorted(
     (NumpyMatmul, *CompiledMatmul.for_each_isa()), key=lambda kind: kind.name != AVX512.name
 )
+if AVX512 in KNOWN:
+    _MATMULS.insert(0, AmxMatmul)
 
 
 def open_device(index: int) -> CpuDevice:

@@ -1,0 +1,1 @@
+"""The routines that a matmul on AMX tiles has in place of the vector ones."""
