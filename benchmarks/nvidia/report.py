@@ -31,7 +31,7 @@ HEADLINES = (
     ),
     ("4-bit weights, M ≤ 16", "bf16 `F.linear`", r"^(W4A16|MXFP4).*, 16?×.* / bare bf16"),
     ("4-bit weights, M = 1 to 8192", "Humming", r"^(W4A16|MXFP4).* / Humming"),
-    ("4-bit weights, M = 1 to 4096", "Marlin or Machete, the faster", r"^W4A16, symmetric"),
+    ("4-bit weights, M = 1 to 4096", "the fastest of vLLM's kernels that ran", r"^W4A16, symm"),
     ("col32 reorders, dynamic quantisation", "a device copy", r" / a device copy"),
 )
 

@@ -173,7 +173,7 @@ def tracked(size, **options):
 def usage_after(cycles):
     for i in range(cycles):
         if i % 50:
-            execute(create(), 1 + i % 4)
+            execute(create(), 3 + i % 4)
         else:
             execute(create(), 1 + i % 4, od.Stream(engine), None)
     stream.wait()

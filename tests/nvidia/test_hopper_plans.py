@@ -214,9 +214,11 @@ def test_few_rows_use_mma_sync_unless_batch_invariant():
 
 
 def test_batch_invariant_floats_never_slice_k():
-    shape = "64x4096:4096x14336"
-    assert kernel(W4A16, shape).tiling.sliced_k
-    assert not kernel(W4A16.but(options={"batch_invariant": True}), shape).tiling.sliced_k
+    def may_slice(case):
+        return any(tiling.sliced_k for tiling in kernel(case, "64x512:512x512").planner.tilings)
+
+    assert may_slice(W4A16)
+    assert not may_slice(W4A16.but(options={"batch_invariant": True}))
 
 
 @pytest.mark.parametrize(
