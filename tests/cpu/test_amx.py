@@ -146,6 +146,14 @@ def test_a_users_scratchpad_serves_every_smaller_m(cpu, tiles, name, n):
     assert sizes == sorted(sizes)
 
 
+@pytest.mark.parametrize("types", ["s8:s8:f32", "bf16:bf16:f32"])
+def test_a_scratchpad_never_shrinks_where_batches_have_their_own_weights(cpu, tiles, types):
+    case = Matmul(types, options={"scratchpad": "user"})
+    pds = [case.pd(cpu, f"32x{m}x8192:32x8192x64") for m in (1, 4, 5, 16, 17, 256)]
+    sizes = [pd.desc("scratchpad").size for pd in pds]
+    assert sizes == sorted(sizes)
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.parametrize("name", ["s8", "groups", "bf16"])
 def test_no_tile_reads_past_an_argument(cpu, tiles, stream, name):

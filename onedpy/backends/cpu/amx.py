@@ -70,8 +70,8 @@ def _suits_tiles(problem: Matmul) -> bool:
     if problem.attr.batch_invariant:
         return True
     weights = problem.weights.data
-    is_read_in_place = not weights.dtype.is_integer and weights.desc != packed_layout(weights)
-    few = in_place.BY_ROWS_HEIGHT if is_read_in_place and weights.has_plain_rows else GEMV_ROWS
+    is_plain_float = not weights.dtype.is_integer and weights.desc != packed_layout(weights)
+    few = in_place.BY_ROWS_HEIGHT if is_plain_float and weights.has_plain_rows else GEMV_ROWS
     return rows_and_run(problem)[1] > few
 
 

@@ -9,7 +9,7 @@ from onedpy.backends.cpu.kernels.gather import Contiguous
 from onedpy.backends.cpu.kernels.in_place import BY_ROWS_HEIGHT
 from onedpy.backends.cpu.kernels.microkernel import TILE_ROWS
 from onedpy.backends.cpu.kernels.panels import PANEL, PANEL_BYTES
-from onedpy.backends.cpu.matmul_tasks import SLAB_BYTES, TaskGrid
+from onedpy.backends.cpu.matmul_tasks import SLAB_BYTES, TaskGrid, rows_and_run
 from onedpy.jit import amx
 from onedpy.memory.layout import ceil_div, round_up
 from onedpy.symbolic import largest, recomputed, smallest
@@ -28,7 +28,8 @@ class FewRowsGrid(TaskGrid):
 
     @property
     def most_rows(self) -> int:
-        return min(super().most_rows, round_up(BY_ROWS_HEIGHT, TILE_ROWS))
+        runs = self.all_rows // rows_and_run(self.problem)[1]
+        return smallest(super().most_rows, runs * round_up(BY_ROWS_HEIGHT, TILE_ROWS))
 
 
 class TileGrid(TaskGrid):
