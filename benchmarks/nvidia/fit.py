@@ -42,6 +42,16 @@ class Problem(NamedTuple):
     times: dict
     """The µs of each tiling, by its name."""
 
+    def contenders(self):
+        limit = CONTENDER * min(self.times.values())
+        return {name: us for name, us in self.times.items() if us <= limit}
+
+    def regret(self, errors):
+        """How much slower than the best the choice is, if near ties are chosen by chance."""
+        times = np.array([*self.contenders().values()])
+        measured = np.log(times / times.min())
+        return softmax(-(measured + errors) / TYPICAL_ERROR) @ measured
+
 
 class Model:
     """The cost model with some constants."""
@@ -55,21 +65,12 @@ class Model:
 
     def errors(self, problem):
         """The logarithm of the predicted over the measured time, for each contender."""
-        tilings, limit = self.tilings[problem.layer], CONTENDER * min(problem.times.values())
+        tilings = self.tilings[problem.layer]
         ratios = [
             cycles(tilings[name], problem.shape, self.sms) / (us * CYCLES_PER_US)
-            for name, us in problem.times.items()
-            if us <= limit
+            for name, us in problem.contenders().items()
         ]
         return np.log(ratios)
-
-    def regret(self, problem, errors):
-        """How much slower than the best the choice is, if near ties are chosen by chance."""
-        fastest = min(problem.times.values())
-        measured = np.log(
-            [us / fastest for us in problem.times.values() if us <= CONTENDER * fastest]
-        )
-        return softmax(-(measured + errors) / TYPICAL_ERROR) @ measured
 
     def loss(self, problem):
         """The measured time of the planner's choice, over the fastest."""
@@ -103,7 +104,7 @@ def fit(problems, mainloops, sms):
         found = [PRIOR_WEIGHT * changes]
         for problem in problems:
             errors = model.errors(problem)
-            found.append([REGRET_WEIGHT * model.regret(problem, errors)])
+            found.append([REGRET_WEIGHT * problem.regret(errors)])
             errors[np.isinf(errors)] = 0  # The model rules such a tiling out.
             found.append(errors - (1 - LEVEL_WEIGHT) * errors.mean())
         return np.concatenate(found)

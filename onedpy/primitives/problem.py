@@ -77,6 +77,11 @@ class Problem:
         return tuple(dict.fromkeys((*tensors, *epilogue.operands(self.stages), *offsets)))
 
     @property
+    def is_runtime(self) -> bool:
+        """Whether any operand has a runtime dim, as only a declared problem can."""
+        return any(operand.desc.is_runtime for operand in self.operands)
+
+    @property
     def arithmetic(self) -> Arithmetic:
         tensors = (*self.inputs, self.dst)
         if any(t.dtype is DataType.f64 for t in tensors):
@@ -189,6 +194,11 @@ class Matmul(Problem):
         """Whether no sum of products of the stored integers can overflow 32 bits."""
         src, weights = (t.dtype.magnitude for t in self.inputs)
         return self.k * src * weights < 2**31
+
+    @property
+    def centred_fits_s32(self) -> bool:
+        """Whether no sum of products of the integers, less their zero points, can overflow s32."""
+        return self.k * self.src.largest_centred * self.weights.largest_centred < 2**31
 
     def transposed(self) -> Matmul:
         """The same problem as dstᵀ = weightsᵀ @ srcᵀ. Not for experts."""

@@ -54,7 +54,7 @@ class BlasMatmul(Implementation[Dev, Matmul]):
             problem.is_integer or not problem.attr.batch_invariant,
             "batch_invariant: the order of its float sums depends on M",
         )
-        self.is_runtime = any(operand.desc.is_runtime for operand in problem.operands)
+        self.is_runtime = problem.is_runtime
         self._admissible(problem)
 
     @abstractmethod

@@ -47,7 +47,7 @@ class AmxMatmul(CompiledMatmul):
         require(
             problem.n == RUNTIME or problem.n > GEMV_ROWS, "vectors are faster for so few columns"
         )
-        self.is_runtime = any(operand.desc.is_runtime for operand in problem.operands)
+        self.is_runtime = problem.is_runtime
         require(amx.is_permitted(), "the operating system does not permit the use of tiles")
 
     def schedule(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:

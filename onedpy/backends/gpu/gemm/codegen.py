@@ -14,7 +14,6 @@ from onedpy.backends.gpu.printer import C_TYPES, CMath, Expr
 from onedpy.memory.dtypes import DataType
 from onedpy.primitives.epilogue import Correction, EltwiseStage
 from onedpy.primitives.operand import Operand
-from onedpy.primitives.problem import Matmul
 
 PACKED_CONVERSIONS = (*HALVES, *FP8, DataType.s8, DataType.u8)
 """The types for which the kernel has a `pack_<type>`, which converts a register's worth at once."""
@@ -138,7 +137,7 @@ FUNCTION u8* scale_address(const Args& args, int batch, u32 m, u32 n) {{
             self._problem.k, src.data, weights.data, src.zero_points, weights.zero_points
         )
         # If the result fits 32 bits, the terms that lead to it may wrap around.
-        result, ctype = ("int", "u32") if _corrected_fits_s32(self._problem) else ("i64", "i64")
+        result, ctype = ("int", "u32") if self._problem.centred_fits_s32 else ("i64", "i64")
 
         def load(operand: Operand) -> Expr:
             if operand in sums:
@@ -199,7 +198,3 @@ struct {name} {{
   FUNCTION u64 index(const Args& args, Coord at) {{ const int batch = at.batch; return {offset}; }}
   FUNCTION float decode(u32 code) {{ return {value}; }}
 }};"""
-
-
-def _corrected_fits_s32(problem: Matmul) -> bool:
-    return problem.k * problem.src.largest_centred * problem.weights.largest_centred < 2**31

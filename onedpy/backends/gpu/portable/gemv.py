@@ -90,7 +90,7 @@ class GemvMatmul(Generated[Matmul]):
         patch = _patch(problem, tile_rows)
         if problem.is_integer:
             largest = src.largest_centred * weights.largest_centred
-            is_exact = patch.depth * largest <= EXACT_IN_FLOAT and problem.k * largest < 2**31
+            is_exact = patch.depth * largest <= EXACT_IN_FLOAT and problem.centred_fits_s32
             require(is_exact, "integer sums could be too large for it to keep exact")
 
         builder = KernelBuilder(self.device, problem)

@@ -28,7 +28,7 @@ def suits_cublaslt(ours: TensorCoreMatmul[Any], problem: Matmul) -> bool:
     if weights.dtype in HALVES and src.is_bare and weights.is_bare:
         if ours.copies_inputs(problem):
             return True
-        is_fixed = not any(operand.desc.is_runtime for operand in declared.operands)
+        is_fixed = not declared.is_runtime
         only_reads = problem.m <= FEW_ROWS and problem.n >= WIDE
         is_ours = is_fixed and (only_reads or ours.cycles(problem) < LAUNCH_BOUND_CYCLES)
         return _fuses(problem) and not is_ours
