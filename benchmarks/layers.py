@@ -93,11 +93,11 @@ def heads(batch, queries):
     return {"query": query, "key": key, "value": value, "dst": query}
 
 
-def decode(stream):
+def decode(stream, impl=None):
     for batch in (1, 32):
         args, name = heads(batch, 1), f"decode attention, batch {batch}"
         lengths = {"key_lengths": torch.full([batch], KEYS, dtype=torch.int32, device="cuda")}
-        describe = partial(od.attention_pd, stream.engine, causal=True, key_lengths=True)
+        describe = partial(od.attention_pd, stream.engine, causal=True, key_lengths=True, impl=impl)
         every, expected = copies(args | lengths), cudnn(args)
         ours = timed(stream, describe(*map(desc, args.values())), every, expected)
         yield Result(name, READING, ours, peers.read(2 * args["key"].nbytes))
@@ -111,11 +111,11 @@ def decode(stream):
         yield Result(f"{name}, fp8 cache", READING, ours, peers.read(2 * args["key"].nbytes))
 
 
-def prefill(stream):
+def prefill(stream, impl=None):
     args = heads(1, KEYS)
     for causal in (True, False):
         pd, every = (
-            od.attention_pd(stream.engine, *map(desc, args.values()), causal=causal),
+            od.attention_pd(stream.engine, *map(desc, args.values()), causal=causal, impl=impl),
             copies(args),
         )
         ours = timed(stream, pd, every, cudnn(args, causal))

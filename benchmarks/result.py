@@ -20,7 +20,7 @@ class Result(NamedTuple):
     @property
     def cell(self):
         if self.peer_us is None:
-            return "no peer ran"
+            return f"no peer ran, {self.ours_us:.1f}"
         mark = "†" if "cublaslt" in self.impl else ""
         ours, peer = (f"{us:.{int(us < 100)}f}" for us in (self.ours_us, self.peer_us))
         ratio = f"{self.ratio:.{2 if self.ratio >= 0.1 else 3}f}"

@@ -108,14 +108,14 @@ def results(row, stream):
     peer_name = "the fastest fused peer" if has_rivals else row.peers[0].name
     for shape in row.shapes:
         ours, run = onedpy_us(row.layer, stream, shape), Run(row.layer, stream, shape)
-        outcomes = {peer.name: _outcome(peer, run) for peer in row.peers}
+        outcomes = {peer.name: outcome(peer, run) for peer in row.peers}
         times = [(us, name) for name, us in outcomes.items() if not isinstance(us, str)]
         best, winner = min(times, default=(None, ""))
         winner = winner if has_rivals else ""
         yield Result(row.name, peer_name, ours, best, label(shape), run.pd.impl, outcomes, winner)
 
 
-def _outcome(peer, run):
+def outcome(peer, run):
     """A time, or why there is none."""
     try:
         return device_us(peer.checked_calls(run))

@@ -32,7 +32,7 @@ def _gelu(x):
 
 
 @triton.jit
-def _corner(tile, m, n, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def corner(tile, m, n, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     band_tiles = BAND * tl.cdiv(n, COLUMNS)
     top, place = tile // band_tiles * BAND, tile % band_tiles
     height = tl.minimum(BAND, tl.cdiv(m, ROWS) - top)
@@ -46,7 +46,7 @@ def _w8a8(src, weights, dst, src_scales, weights_scales, bias, m, n, k):
     DEPTH: tl.constexpr = src.block_shape[1]
     tiles = tl.cdiv(m, ROWS) * tl.cdiv(n, COLUMNS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        row, column = _corner(tile, m, n, ROWS, COLUMNS)
+        row, column = corner(tile, m, n, ROWS, COLUMNS)
         sums = tl.zeros((ROWS, COLUMNS), tl.int32)
         for step in range(tl.cdiv(k, DEPTH)):
             left, right = src.load([row, step * DEPTH]), weights.load([column, step * DEPTH])

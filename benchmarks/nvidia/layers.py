@@ -40,18 +40,20 @@ class Layer:
     experts: int = 0
     runtime_m: bool = False
     accumulation: str = "strict"
+    layouts: str = "ab:any:ab"  # A blocked src or dst must need no padding.
 
     def pd(self, engine, m, n, k, impl=None):
         src, weights, dst = self.types.split(":")
         m = od.RUNTIME if self.runtime_m else m
-        dst_md = od.MemoryDesc((m, n), dst)
+        layouts = self.layouts.split(":")
+        dst_md = od.MemoryDesc((m, n), dst, layouts[2])
         post_ops = [od.Eltwise(self.activation)] if self.activation else []
         post_ops += [od.Binary("mul", dst_md)] * self.gated
         batch = (self.experts,) if self.experts else ()
         return (od.grouped_matmul_pd if self.experts else od.matmul_pd)(
             engine,
-            od.MemoryDesc((m, k), src),
-            od.MemoryDesc((*batch, k, n), weights, "any"),
+            od.MemoryDesc((m, k), src, layouts[0]),
+            od.MemoryDesc((*batch, k, n), weights, layouts[1]),
             dst_md,
             od.Attr(self.scales, self.zero_points, post_ops, accumulation=self.accumulation),
             bias_md=self.bias and od.MemoryDesc((1, n), self.bias),
@@ -129,6 +131,10 @@ class Run:
             else:
                 stored, self.values[name] = random(desc.dims, desc.dtype)
             self.args[name], self.stored[name] = self.memory(name, stored), stored
+        if self.desc("src").strides is None:
+            self.args["src"] = self.memory(
+                "src", self.moved(self.stored["src"], src, self.desc("src"))
+            )
         if layer.experts:
             self.ends = expert_ends(shape[0], layer.experts)
             self.stored["offsets"] = torch.tensor(self.ends, dtype=torch.int32, device="cuda")
@@ -146,18 +152,22 @@ class Run:
     def memory(self, name, tensor):
         return od.Memory(self.desc(name), self.stream.engine, tensor.view(-1).view(torch.uint8))
 
+    def moved(self, tensor, source, target):
+        """The bytes of a tensor in another layout."""
+        engine, size = self.stream.engine, target.size
+        result = torch.empty(size, dtype=torch.uint8, device="cuda")
+        args = {
+            "src": od.Memory(source, engine, tensor.view(-1).view(torch.uint8)),
+            "dst": od.Memory(target, engine, result),
+        }
+        od.reorder_pd(engine, source, target).create().execute(self.stream, args)
+        return result
+
     def packed_weights(self):
-        engine, desc = self.stream.engine, self.desc("weights")
+        desc = self.desc("weights")
         stored, values = random(desc.mT.dims, desc.dtype)
         self.stored["weights"], self.values["weights"] = stored, values.mT
-        plain = od.MemoryDesc(desc.mT.dims, desc.dtype).mT
-        packed = torch.empty(desc.size, dtype=torch.uint8, device="cuda")
-        args = {
-            "src": od.Memory(plain, engine, stored.view(torch.uint8)),
-            "dst": self.memory("weights", packed),
-        }
-        od.reorder_pd(engine, plain, desc).create().execute(self.stream, args)
-        return packed
+        return self.moved(stored, od.MemoryDesc(desc.mT.dims, desc.dtype).mT, desc)
 
     def parameter(self, tensor, kind, default):
         """Scales or zero points, spread over their groups."""
@@ -194,7 +204,10 @@ class Run:
         calls = [partial(execute, self.stream, self.args | w) for w in self.weights]
         self.dst.view(torch.uint8).fill_(255)
         calls[-1]()
-        result, tolerance = self.dst.float(), TOLERANCE
+        result, tolerance, desc = self.dst.float(), TOLERANCE, self.desc("dst")
+        if desc.strides is None:
+            rows = self.moved(self.dst, desc, od.MemoryDesc(desc.dims, desc.dtype))
+            result = rows.view(self.dst.dtype).view_as(self.dst).float()
         if self.pd.attr.is_dynamic:
             scales = self.stored["dst_scales"]
             self.values["dst_scales"] = (

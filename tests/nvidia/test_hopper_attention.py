@@ -8,7 +8,7 @@ import onedpy as od
 pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
 
 from onedpy.backends.nvidia import nvrtc
-from tests.nvidia.hopper_cases import PLANNER
+from tests.nvidia.cards import PLANNER
 
 MD = od.MemoryDesc
 PER_TOKEN = od.Attr(dict.fromkeys(("key", "value"), od.Scales(7)))
@@ -20,7 +20,8 @@ def describe(batch, queries, keys, size=128, cache="bf16", attr=None, engine=PLA
 
 
 def sources(pd):
-    return [getattr(step, "kernel", step).source for step in pd.resolved.nominal.steps]
+    steps = (getattr(step, "prefill", step) for step in pd.resolved.nominal.steps)
+    return [getattr(step, "kernel", step).source for step in steps]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ from onedpy.backends.nvidia.sm90.launch import HopperGemm
 from onedpy.backends.nvidia.sm90.tensor_map import TmaTensor
 from onedpy.execution.implementation import Rank
 from onedpy.memory.scratchpad import Scratchpad
-from tests.nvidia.hopper_cases import (
+from tests.nvidia.cards import PLANNER
+from tests.nvidia.cases import (
     ASYMMETRIC,
     BLOCKS,
     EXPERTS,
@@ -27,7 +28,6 @@ from tests.nvidia.hopper_cases import (
     LAYERS,
     MAINLOOPS,
     PLAIN,
-    PLANNER,
     ROW_AND_COLUMN,
     W4A16,
     W8A8,

@@ -16,7 +16,7 @@ from onedpy.runtime.launch import NativeFunction
 from onedpy.torch import packed
 from onedpy.torch.plans import Gate, Layer, LayersPlanner
 from onedpy.torch.stored import Format
-from tests.nvidia.hopper_cases import PLANNER
+from tests.nvidia.cards import PLANNER
 
 CPU = torch.device("cpu")
 TOP_K = 8

@@ -10,7 +10,8 @@ from onedpy.backends.nvidia import driver
 from onedpy.execution import shapes
 from onedpy.execution.primitive import Primitive
 from onedpy.runtime.launch import NativeFunction
-from tests.nvidia.hopper_cases import BLOCKS, EXPERTS, LAYERS, PLANNER, W4A16, W8A8
+from tests.nvidia.cards import PLANNER
+from tests.nvidia.cases import BLOCKS, EXPERTS, LAYERS, W4A16, W8A8
 from tests.support import Attention, LayerNorm, Matmul, Param, Reorder, Softmax
 
 EXTENTS = (*range(1, 70, 3), *range(70, 5000, 131), 100_000)

@@ -1,1 +1,1 @@
-"""The CUDA engine: cuBLASLt, our own Hopper kernels, and the generated portable ones."""
+"""The CUDA engine: our own tensor-core kernels, cuBLASLt, and the generated portable kernels."""

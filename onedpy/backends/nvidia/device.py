@@ -25,6 +25,7 @@ from onedpy.runtime.native import PER_THREAD, stream_handle, stream_identity
 
 OLDEST_DRIVER = 13000
 OLDEST_CAPABILITY = (7, 5)
+AMPERE = (8, 0)
 OLDEST_TO_OVERLAP = HOPPER = (9, 0)
 PORTABLE_CLUSTER, HOPPER_CLUSTER = 8, 16
 
@@ -49,6 +50,10 @@ class CudaDevice(DriverDevice):
         if self.capability < OLDEST_CAPABILITY:
             raise BackendError(f"{self.name} is older than CUDA 13's oldest, {OLDEST_CAPABILITY}")
         self.multiprocessors = self.attribute("MULTIPROCESSOR_COUNT")
+        self.shared_bytes_per_sm = self.attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
+        # Memory moves data on both edges of its clock.
+        bits = 2 * self.attribute("MEMORY_CLOCK_RATE") * self.attribute("GLOBAL_MEMORY_BUS_WIDTH")
+        self.dram_bytes_per_cycle = max(bits // 8 // max(self.attribute("CLOCK_RATE"), 1), 1)
         self.is_mps_client = bool(self.attribute("MPS_ENABLED"))
         self.arch = nvrtc.architecture(self.capability)
         self.nvrtc_version = nvrtc.version()
@@ -61,6 +66,11 @@ class CudaDevice(DriverDevice):
     @property
     def max_cluster(self) -> int:
         return HOPPER_CLUSTER if self.capability == HOPPER else 1
+
+    @property
+    def overlaps_grids(self) -> bool:
+        """Whether it has programmatic dependent launch."""
+        return self.capability >= OLDEST_TO_OVERLAP
 
     def attribute(self, name: str) -> int:
         which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -146,7 +156,7 @@ class CudaDevice(DriverDevice):
         numbers: Sequence[Word],
     ) -> Launch:
         words = Block([*pointers, *numbers])
-        grid = Grid(blocks, threads, is_programmatic=self.capability >= OLDEST_TO_OVERLAP)
+        grid = Grid(blocks, threads, is_programmatic=self.overlaps_grids)
         return kernel_launch(function, grid, [words.at(i) for i in range(len(words.words))])
 
     def versions(self) -> dict[str, str]:

@@ -70,6 +70,12 @@ template <class T> FUNCTION const T* map_shared_rank(const T* pointer, int rank)
   asm("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(pointer), "r"(rank));
   return mapped;
 }
+#else
+// On older cards, grids do not overlap. Nor are there clusters, so only dead code names the rest.
+FUNCTION void await_previous_grid() {}
+FUNCTION void launch_dependent_grids() {}
+void cluster_sync_relaxed(), cluster_sync();
+template <class T> const T* map_shared_rank(const T* pointer, int rank);
 #endif
 
 #define NATIVE_ROUND

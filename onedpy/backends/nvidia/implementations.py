@@ -12,23 +12,36 @@ from onedpy.backends.gpu.portable.reorder import GenericReorder
 from onedpy.backends.nvidia.cublaslt.library import describe_version
 from onedpy.backends.nvidia.cublaslt.matmul import CublasLtMatmul, ImmaMatmul
 from onedpy.backends.nvidia.cublaslt.transform import TransformReorder
-from onedpy.backends.nvidia.device import HOPPER, CudaDevice
-from onedpy.backends.nvidia.sm90.attention.implementation import HopperAttention
+from onedpy.backends.nvidia.device import AMPERE, HOPPER, CudaDevice
+from onedpy.backends.nvidia.sm80.attention import AmpereAttention
+from onedpy.backends.nvidia.sm80.matmul import AmpereMatmul
+from onedpy.backends.nvidia.sm90.attention import HopperAttention
 from onedpy.backends.nvidia.sm90.matmul import HopperMatmul
 from onedpy.backends.routed import Routed
 
 
-def open_device(index: int) -> CudaDevice:
-    device = CudaDevice(index)
-    own = [HopperMatmul] if device.capability == HOPPER else []
-    matmuls: tuple[type[Any], ...] = *own, GemvMatmul, ImmaMatmul, CublasLtMatmul, GenericMatmul
-    device.implementation_lists = {
+def implementation_lists(capability: tuple[int, int]) -> dict[str, tuple[type[Any], ...]]:
+    """On Hopper, the family for the other cards is there to be asked for by name."""
+    libraries = GemvMatmul, ImmaMatmul, CublasLtMatmul
+    matmuls: tuple[type[Any], ...] = libraries
+    attentions: tuple[type[Any], ...] = ()
+    if capability == HOPPER:
+        matmuls = HopperMatmul, *libraries, AmpereMatmul
+        attentions = HopperAttention, AmpereAttention
+    elif capability >= AMPERE:
+        matmuls, attentions = (AmpereMatmul, *libraries), (AmpereAttention,)
+    matmuls += (GenericMatmul,)
+    return {
         **PORTABLE,
         "matmul": matmuls,
         "routed_matmul": Routed.of(matmuls),
         "elementwise": (GenericReorder, TransformReorder),
+        "attention": (*attentions, *PORTABLE["attention"]),
     }
-    if device.capability == HOPPER:
-        device.implementation_lists["attention"] = HopperAttention, *PORTABLE["attention"]
+
+
+def open_device(index: int) -> CudaDevice:
+    device = CudaDevice(index)
+    device.implementation_lists = implementation_lists(device.capability)
     device.library_versions["cuBLASLt"] = partial(describe_version, device)
     return device

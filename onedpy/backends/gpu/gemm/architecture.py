@@ -101,6 +101,9 @@ class Architecture(ABC):
     block_m_step: int
     """The height of a tile with `variable_m` is a multiple of this."""
 
+    stores_blocked: bool
+    """Whether the kernels can store a blocked dst, and zero its padding."""
+
     max_dim: int
     """The largest M, N or K that the kernels can index."""
     max_tiles: int

@@ -84,7 +84,7 @@ class GemmArguments:
             self.mainloop_operands = {name: self._accessor(o) for name, o in operands.items() if o}
 
         self.epilogue_operands = [self._accessor(operand) for operand in epilogue.operands]
-        self.dst = self._accessor(problem.dst.data)
+        self.dst = self._accessor(problem.dst.data, reaches_padding=bool(epilogue.blocked_axis))
         scales = problem.dst.scales if problem.dynamic else None
         self.dynamic_scales = self._accessor(scales) if scales else None
         real = C_TYPES[problem.arithmetic]
@@ -107,13 +107,17 @@ class GemmArguments:
         terms = (f"{i} * {self._u32((name, 'batch', d), strides[d])}" for d, i in index)
         return " + ".join(terms) or "0"
 
-    def _accessor(self, operand: Operand) -> Accessor:
+    def _accessor(self, operand: Operand, *, reaches_padding: bool = False) -> Accessor:
+        """An operand is broadcast along its dims of 1, unless their padding is to be reached."""
         strides: dict[int, Any] = {}
         masks = {}
         for d in (*self._batch_index, -2, -1):
+            axis = operand.desc.axes[d]
+            if reaches_padding:
+                strides[d] = self.slots.size((operand.name, d), axis.stride)
+                continue
             if not self._patterns.varies(operand, d):
                 continue
-            axis = operand.desc.axes[d]
             if axis.blocks:
                 masks[d] = self._u32((operand.name, "varies", d), operand.varies(d))
             if d == -1 and self._patterns.is_contiguous(operand):

@@ -165,8 +165,9 @@ def batch_functions(arguments: GemmArguments) -> str:
     if gather := arguments.gather:
         lines.append(f"""
 FUNCTION const u8* src_base(const Args& args) {{ return {gather.pointer}; }}
+FUNCTION u64 src_token(const Args& args, u64 row) {{ return {gather.token}; }}
 FUNCTION const u8* src_row_or_null(const Args& args, u64 row) {{
-  const u64 token = {gather.token};
+  const u64 token = src_token(args, row);
   return token < {gather.tokens} ? src_base(args) + token * {gather.pitch} : nullptr;
 }}""")
     return "\n".join(lines)

@@ -66,6 +66,7 @@ def _k_tile(tiling: Tiling, shape: GemmShape, blocks: int, sms: int, rows: float
     mma = per_row * mma_rows + fixed + costs.variable_m * tiling.variable_m
     mma += _conversions(tiling, mma_rows)
     mmas = tiling.swizzle_atoms // tiling.k_slices * arch.swizzle_bytes // arch.mma_k_bytes
+    mmas *= tiling.tiles_per_warpgroup
     tensor_cores = blocks_on_sm * tiling.warpgroups * mmas * mma
     one_warpgroup = mmas * (mma + stall) + costs.k_tile
 
@@ -76,7 +77,7 @@ def _k_tile(tiling: Tiling, shape: GemmShape, blocks: int, sms: int, rows: float
         max(tensor_cores, one_warpgroup),
         blocks_on_sm * (weights_bytes + src_bytes) / costs.sm_bandwidth,
         blocks * (weights_bytes + src_bytes / tiling.multicast) / costs.l2_bandwidth,
-        costs.load_latency / tiling.stages,
+        costs.load_latency / tiling.stages_in_flight,
     )
 
 
@@ -99,8 +100,7 @@ def _conversions(tiling: Tiling, rows: float) -> float:
 def _overhead(tiling: Tiling, rows: float, waves: int) -> float:
     """The time outside the mainloops: the prologue, the reductions and the epilogues."""
     costs, split_k = tiling.arch.costs, tiling.split_k
-    # The direct mainloop hides every epilogue but the last behind the next tile.
-    exposed = 1 if tiling.mainloop.kind is MainloopKind.DIRECT and split_k == 1 else waves
+    exposed = 1 if tiling.overlaps_epilogue else waves
     elements = round_up(math.ceil(rows), tiling.max_subtile_rows) * tiling.block_n / split_k
     reduction = costs.sliced_k * tiling.sliced_k
     if split_k > 1:

@@ -41,6 +41,7 @@ class Epilogue:
         self.problem = problem
         self.mainloop = mainloop
         self.patterns = patterns
+        self.blocked_axis = blocked_axis(mainloop.arch, problem)
         # With dynamic scales, the kernel quantises in a step of its own after the stages.
         self.stages = problem.stages if problem.dynamic else problem.epilogue
         zeros = [t.zero_points for t in problem.inputs if mainloop.kind is MainloopKind.DIRECT]
@@ -59,14 +60,18 @@ class Epilogue:
     @cached_property
     def vector_width(self) -> int:
         """The neighbouring columns that a thread stores in one access."""
-        dst = self.problem.dst.data
-        widths = [
-            width
-            for width in (8, 4)
-            if width * dst.dtype.bits <= MAX_VECTOR_BITS
-            and self.patterns.alignment(dst) % width == 0
-        ]
-        return widths[0] if widths else 1
+        if self.blocked_axis:
+            return self._vector(THREAD_ELEMENTS) if self.blocked_axis == -1 else 1
+        return self._vector(self.patterns.alignment(self.problem.dst.data))
+
+    @cached_property
+    def vector_height(self) -> int:
+        """The neighbouring rows that a thread stores in one access."""
+        return self._vector(THREAD_ELEMENTS) if self.blocked_axis == -2 else 1
+
+    def _vector(self, alignment: int) -> int:
+        bits = self.problem.dst.dtype.bits
+        return next((n for n in (8, 4) if n * bits <= MAX_VECTOR_BITS and alignment % n == 0), 1)
 
     @property
     def only_rounds(self) -> bool:
@@ -95,10 +100,26 @@ class Epilogue:
     def _registers(self, operand: Operand) -> int:
         """The registers of a thread that hold an operand for one pass."""
         columns = THREAD_ELEMENTS if self.vector_width > 1 else UNALIGNED_COLUMNS
+        columns = 1 if self.vector_height > 1 else columns
         extents = {-2: THREAD_ELEMENTS // columns, -1: columns}
         count = math.prod(n for axis, n in extents.items() if self.patterns.varies(operand, axis))
         bits = operand.dtype.bits
         return count * (bits if self.is_vectorized(operand) else max(bits, 32)) // 32
+
+
+def blocked_axis(arch: Architecture, problem: Matmul) -> int | None:
+    """The axis, -2 or -1, along which a blocked dst has whole vectors, if the kernel can store it."""
+    dst = problem.dst.desc
+    if not arch.stores_blocked or problem.dynamic or problem.offsets or dst.dtype.bits < 8:
+        return None
+    if any(axis.blocks for axis in dst.axes[:-2]):
+        return None
+    strides = [s for axis in dst.axes for s in (axis.stride, *(b.stride for b in axis.blocks))]
+    for d in (-1, -2):
+        size, stride = next(iter(dst.axes[d].blocks), (1, 0))
+        if stride == 1 and not any(n % THREAD_ELEMENTS for n in (size, *strides) if n != 1):
+            return d if strides.count(1) == 1 else None
+    return None
 
 
 def fuses_dynamic_scales(arch: Architecture, problem: Matmul) -> bool:

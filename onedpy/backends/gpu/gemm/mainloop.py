@@ -99,6 +99,15 @@ class Mainloop:
         """Whether the promoted mainloop takes the weights' zero points off each group."""
         return self.column_words >= ColumnWords.ZERO_POINT
 
+    @property
+    def mma_weights(self) -> DataType:
+        """The type in which the weights reach the tensor cores."""
+        if self.kind is MainloopKind.MIXED_INPUT:
+            return self.src
+        if self.widens or self.subtracts_zero_points:
+            return DataType.s8 if self.src.is_integer else DataType.f8_e4m3
+        return self.weights
+
     def src_layout(self, dims: tuple[int, ...]) -> MemoryDesc:
         return _k_major(dims, self.src)
 

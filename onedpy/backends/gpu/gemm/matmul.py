@@ -7,10 +7,10 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import ClassVar, Self
+from typing import Self
 
 from onedpy.backends.gpu.gemm.architecture import Architecture
-from onedpy.backends.gpu.gemm.epilogue import fuses_dynamic_scales
+from onedpy.backends.gpu.gemm.epilogue import blocked_axis, fuses_dynamic_scales
 from onedpy.backends.gpu.gemm.mainloop import Mainloop, MainloopKind, WeightsOrder, select_mainloop
 from onedpy.backends.gpu.gemm.planner import Planner, planner_for
 from onedpy.backends.gpu.gemm.tiling import GemmShape, Tiling
@@ -30,7 +30,7 @@ TUNED_TILINGS = 6
 class TensorCoreMatmul(Implementation[D, Matmul], GatheringMatmul):
     """A GEMM kernel with a fused epilogue. A subclass names an architecture and launches it."""
 
-    arch: ClassVar[Architecture]
+    arch: Architecture
     tiling: Tiling | None = None
     """A tiling to use in place of the cost model's choice."""
 
@@ -73,7 +73,7 @@ class TensorCoreMatmul(Implementation[D, Matmul], GatheringMatmul):
         problem, convert_src = self._with_readable_src(problem, tiling, scratch)
         weights, convert_weights = self._readable_weights(problem.weights, mainloop, scratch)
         convert_dst: list[Step] = []
-        if not (self._fuses_scales or problem.writes_rows):
+        if not (self._fuses_scales or problem.writes_rows or blocked_axis(arch, problem)):
             problem, rest = problem.through_rows(scratch)
             convert_dst = dispatch(self.device, rest, scratch.nested("dst"))
         gemm = self.gemm(replace(problem, weights=weights), shape, tiling, precompiled)

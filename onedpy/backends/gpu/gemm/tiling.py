@@ -54,13 +54,17 @@ class Tiling:
     swizzle_atoms: int = 1
     """The length of a k-tile, in swizzle atoms."""
     uses_mma_sync: bool = False
-    """Whether the mixed-input mainloop multiplies with warp-level `mma.sync`."""
+    """Whether a family that has `wgmma` uses `mma.sync` instead."""
     sliced_k: bool = False
     """Whether the warpgroups all compute the same columns, each from a slice of every k-tile."""
     variable_m: bool = False
     """Whether a tile's height is chosen at run time, up to `block_m`, to balance the blocks."""
     blockwise: bool = False
     """Whether the promoted mainloop is the variant with one weights scale for a whole tile."""
+    tiles_per_warpgroup: int = 1
+    """The warpgroup tiles that each warpgroup computes, from the same fragments of src."""
+    scales_accumulators: bool = False
+    """Whether the mixed-input mainloop may scale a group's sums, rather than its weights."""
 
     def __str__(self) -> str:
         options = {
@@ -68,7 +72,9 @@ class Tiling:
             f"split_k={self.split_k}": self.split_k > 1,
             f"sliced_k={self.k_slices}": self.sliced_k,
             f"blocks_per_sm={self.blocks_per_sm}": self.blocks_per_sm > 1,
+            f"tiles_per_warpgroup={self.tiles_per_warpgroup}": self.tiles_per_warpgroup > 1,
             "mma_sync": self.uses_mma_sync,
+            "scales_accumulators": self.scales_accumulators and not self.uses_mma_sync,
             "variable_m": self.variable_m,
             "blockwise": self.blockwise,
         }
@@ -82,24 +88,30 @@ class Tiling:
     @cached_property
     def mainloop_variant(self) -> str:
         """The mainloop's kind, or the name of the specialisation of it that this tiling runs."""
-        if self.uses_mma_sync:
-            return "mma_sync"
-        if self.blockwise:
-            return "blockwise"
         mainloop = self.mainloop
-        if mainloop.kind is MainloopKind.PROMOTED and mainloop.group_size:
-            return "scaled_columns" if not mainloop.row_scales else "scaled"
-        return mainloop.kind
+        name: str = mainloop.kind
+        if self.scales_accumulators:
+            name = "scales_accumulators"
+        elif self.blockwise:
+            name = "blockwise"
+        elif mainloop.kind is MainloopKind.PROMOTED and mainloop.group_size:
+            name = "scaled" if mainloop.row_scales else "scaled_columns"
+        return f"{name}, shared src" if self.tiles_per_warpgroup > 1 else name
 
     @property
     def is_batch_invariant(self) -> bool:
         """Whether floats are added, and so rounded, as in every other tiling that is."""
-        return self.split_k == 1 and not (self.uses_mma_sync or self.sliced_k)
+        return self.split_k == 1 and not (self.scales_accumulators or self.sliced_k)
 
     @property
     def can_gather(self) -> bool:
         """Whether the producer can load each row of src from a place of its own."""
         return self.block_m <= MAX_GATHERED_ROWS
+
+    @property
+    def overlaps_epilogue(self) -> bool:
+        """Whether a block may store one tile while it multiplies the next."""
+        return self.mainloop.kind is MainloopKind.DIRECT and self.split_k == 1
 
     # The shape of a tile.
 
@@ -110,7 +122,7 @@ class Tiling:
     @property
     def warpgroup_tiles(self) -> int:
         """The warpgroup tiles that lie side by side in a block's tile."""
-        return self.warpgroups // self.k_slices
+        return self.warpgroups // self.k_slices * self.tiles_per_warpgroup
 
     @cached_property
     def block_n(self) -> int:
@@ -139,15 +151,28 @@ class Tiling:
 
     # Shared memory holds the pipeline's stages and an epilogue buffer for each warpgroup.
 
+    @property
+    def subtile_bytes(self) -> int:
+        """The room that one subtile of accumulators takes, with its sums for zero points."""
+        rows = max(self.max_subtile_rows, MIN_BUFFER_ROWS)
+        rows += self.mainloop.column_sums + self.mainloop.row_sums
+        return rows * (self.arch.warpgroup_tile_n + ROW_PADDING) * WORD_BYTES
+
     @cached_property
     def epilogue_buffer_bytes(self) -> int:
         """The size of one warpgroup's buffer, which holds scales until the epilogue begins."""
-        mainloop = self.mainloop
-        rows = max(self.max_subtile_rows, MIN_BUFFER_ROWS)
-        rows += mainloop.column_sums + mainloop.row_sums
-        subtile_bytes = rows * (self.arch.warpgroup_tile_n + ROW_PADDING) * WORD_BYTES
-        stages_scales = bool(mainloop.group_size) and not self.blockwise
-        return max(subtile_bytes, stages_scales * MIN_SCALE_BYTES // self.warpgroups)
+        stages_scales = bool(self.mainloop.group_size) and not self.blockwise
+        return max(self.subtile_bytes, stages_scales * MIN_SCALE_BYTES // self.warpgroups)
+
+    @property
+    def scale_buffer_bytes(self) -> int:
+        """The room for the staged scales of one warpgroup tile."""
+        return self.epilogue_buffer_bytes
+
+    @property
+    def buffer_bytes(self) -> int:
+        """The shared memory that the block needs beside its stages."""
+        return self.warpgroups * self.epilogue_buffer_bytes
 
     @cached_property
     def scale_k_tiles(self) -> int:
@@ -163,7 +188,7 @@ class Tiling:
             group_words = self.block_m * (mainloop.row_scales + mainloop.row_zero_points)
             group_words += columns * mainloop.column_words + ROW_PADDING
             most = MAX_SCALE_GROUPS
-        fitting = self.epilogue_buffer_bytes // (group_words * WORD_BYTES)
+        fitting = self.scale_buffer_bytes // (group_words * WORD_BYTES)
         groups = min(most, 1 << fitting.bit_length() - 1)
         return groups * self.group_k // self.warpgroup_k
 
@@ -172,21 +197,29 @@ class Tiling:
         return self.mainloop.weights.nbytes(self.block_n * self.block_k)
 
     @property
+    def k_tile_bytes(self) -> int:
+        src_bytes = self.swizzle_atoms * self.block_m * self.arch.swizzle_bytes
+        return self.stage_weights_bytes + src_bytes
+
+    @property
     def stage_bytes(self) -> int:
         """The size of one pipeline stage, with its barriers."""
-        src_bytes = self.swizzle_atoms * self.block_m * self.arch.swizzle_bytes
-        return self.stage_weights_bytes + src_bytes + self.arch.barrier_bytes
+        return self.k_tile_bytes + self.arch.barrier_bytes
 
     @cached_property
     def stages(self) -> int:
         arch = self.arch
         room = arch.shared_bytes_per_sm // self.blocks_per_sm - arch.reserved_shared_bytes
-        room -= self.warpgroups * self.epilogue_buffer_bytes
-        return min(arch.max_stages, room // self.stage_bytes)
+        return min(arch.max_stages, (room - self.buffer_bytes) // self.stage_bytes)
+
+    @property
+    def stages_in_flight(self) -> int:
+        """The stages whose loads may be under way at once."""
+        return self.stages
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes + self.warpgroups * self.epilogue_buffer_bytes
+        return self.stages * self.stage_bytes + self.buffer_bytes
 
     @property
     def fits(self) -> bool:

@@ -1,1 +1,1 @@
-"""The GEMM kernels for Hopper, built on wgmma and TMA. docs/hopper.md describes them."""
+"""The kernels for Hopper, built on wgmma and TMA."""

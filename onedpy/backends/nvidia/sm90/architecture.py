@@ -6,18 +6,17 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
-from onedpy.backends.gpu.gemm.architecture import Architecture, CostParameters, MmaCost
+from onedpy.backends.gpu.gemm.architecture import CostParameters, MmaCost
 from onedpy.backends.gpu.gemm.mainloop import Mainloop, MainloopKind, WeightsOrder
 from onedpy.backends.gpu.gemm.tiling import Tiling
+from onedpy.backends.nvidia.gemm.architecture import NvidiaArchitecture
 from onedpy.backends.nvidia.sm90 import registers, tensor_map
 from onedpy.memory.desc import MemoryDesc
-from onedpy.memory.dtypes import DataType
-from onedpy.memory.layout import Factor, Tag
 
 SPLITS = (1, 2, 4)
 
 
-class Hopper(Architecture):
+class Hopper(NvidiaArchitecture):
     def tilings(self, mainloop: Mainloop) -> Iterable[Tiling]:
         """They range from bandwidth-bound tiles of a few rows to compute-bound ones of 256."""
         is_mixed = mainloop.kind is MainloopKind.MIXED_INPUT
@@ -50,9 +49,11 @@ class Hopper(Architecture):
                 *(sliced(64, split_k=n, swizzle_atoms=4) for n in (1, 2)),
             ]
         if is_mixed and mainloop.weights.bits == 4:
-            mma_sync = partial(one, swizzle_atoms=4, uses_mma_sync=True)
+            mma_sync = partial(one, swizzle_atoms=4, uses_mma_sync=True, scales_accumulators=True)
             found += [mma_sync(8, split_k=n, blocks_per_sm=3) for n in SPLITS]
-            found += [sliced(8, blocks_per_sm=2, swizzle_atoms=8, uses_mma_sync=True)]
+            found += [
+                replace(mma_sync(8, blocks_per_sm=2, swizzle_atoms=8), warpgroups=2, sliced_k=True)
+            ]
             found += [mma_sync(16, split_k=n, blocks_per_sm=2) for n in SPLITS]
         if mainloop.block_scales and mainloop.order is WeightsOrder.K_MAJOR and not from_registers:
             blockwise = partial(two, blockwise=True)
@@ -63,44 +64,13 @@ class Hopper(Architecture):
     def can_load(self, desc: MemoryDesc) -> bool:
         return tensor_map.is_addressable(desc)
 
-    def packed_weights_layout(
-        self, dims: tuple[int, ...], dtype: DataType, src: DataType
-    ) -> MemoryDesc:
-        """Each TMA box of 64 columns is in the order of wgmma's A fragments.
-
-        That is by warp, then by thread, then by wgmma, and last the elements of a fragment in the
-        order in which kernels/dequantize.cuh or kernels/widen.cuh takes them.
-        """
-        batch, thread = len(dims) - 2, 128 // dtype.bits
-        per_register = 32 // src.bits
-        fragment = 4 * per_register
-        strides = {(4, 16): (4, 1, 2), (8, 16): (1, 2, 4), (4, 8): (2, 1, 8)}
-        element, column, half = strides[dtype.bits, src.bits]
-        k = (
-            Factor(per_register, element),
-            Factor(4, thread),
-            Factor(2, half),
-            Factor(thread // fragment, fragment),
-        )
-        n = (Factor(8, 4 * thread), Factor(2, column), Factor(4, 32 * thread))
-        order = (*range(batch), batch + 1, batch)
-        return MemoryDesc(dims, dtype, Tag(order, ((),) * batch + (k, n)))
-
 
 H100 = Hopper(
     shared_bytes_per_sm=228 << 10,
-    reserved_shared_bytes=1 << 10,
     barrier_bytes=16,
     min_stages=3,
     max_stages=12,
-    warpgroup_tile_n=64,
-    mma_k_bytes=32,
-    swizzle_bytes=tensor_map.SWIZZLE_BYTES,
-    swizzle_rows=8,
-    block_m_step=32,
-    # These two keep TMA's coordinates and the tile scheduler's counters within 32 bits.
-    max_dim=2**27,
-    max_tiles=2**30,
+    stores_blocked=False,
     # `benchmarks.nvidia.fit` fits these costs together to timings on an H200. They rank tilings
     # well, but they are not the hardware's own figures.
     costs=CostParameters(
@@ -111,7 +81,7 @@ H100 = Hopper(
             "scaled_columns": MmaCost(per_row=0.515, fixed=0.569, stall=15.8),
             "blockwise": MmaCost(per_row=0.465, fixed=0.118, stall=31),
             "mixed_input": MmaCost(per_row=0.351, fixed=35.2, stall=10.4),
-            "mma_sync": MmaCost(per_row=1.35, fixed=17.3, stall=5.99),
+            "scales_accumulators": MmaCost(per_row=1.35, fixed=17.3, stall=5.99),
         },
         dequantize_8_bit=2.55,
         dequantize_e2m1=0.701,

@@ -1,20 +1,15 @@
-"""The problems at which cuBLASLt is at least as fast as our kernels."""
+"""The problems at which cuBLASLt is at least as fast as our Hopper kernels."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from onedpy.backends.blas.fusion import may_be_dst
-from onedpy.backends.gpu.gemm.mainloop import FP8, HALVES
+from onedpy.backends.gpu.gemm.mainloop import FP8
 from onedpy.backends.gpu.gemm.matmul import TensorCoreMatmul
+from onedpy.backends.nvidia.gemm.deferral import fuses, may_defer, suits_plain_floats
 from onedpy.memory.dtypes import DataType
-from onedpy.primitives.epilogue import BinaryStage, EltwiseStage
 from onedpy.primitives.problem import Matmul
 
-LAUNCH_BOUND_CYCLES = 14_000
-"""A kernel this short ends before the host could have called cuBLASLt, which takes 10 µs."""
-FEW_ROWS, WIDE = 16, 8192
-"""With few rows and columns enough for every SM, ours reads the weights as fast or faster."""
 BLOCK_SCALE_ROWS = 512
 """From here on, it is a few percent ahead with block scales that it can read as they are."""
 COPIED_SCALE_ROWS = 2048
@@ -22,36 +17,12 @@ COPIED_SCALE_ROWS = 2048
 
 
 def suits_cublaslt(ours: TensorCoreMatmul[Any], problem: Matmul) -> bool:
-    (src, weights), declared = problem.inputs, ours.declared
-    if problem.offsets or problem.attr.batch_invariant or problem.dst.desc.is_empty:
+    if not may_defer(problem):
         return False
-    if weights.dtype in HALVES and src.is_bare and weights.is_bare:
-        if ours.copies_inputs(problem):
-            return True
-        is_fixed = not declared.is_runtime
-        only_reads = problem.m <= FEW_ROWS and problem.n >= WIDE
-        is_ours = is_fixed and (only_reads or ours.cycles(problem) < LAUNCH_BOUND_CYCLES)
-        return _fuses(problem) and not is_ours
-    if problem.epilogue or not (_fuses(problem) and _has_block_scales(problem)):
-        return False
+    if problem.epilogue or not (fuses(problem) and _has_block_scales(problem)):
+        return suits_plain_floats(ours, problem)
     are_ready = all(t.scales and t.scales.desc.axes[-2] == (1, ()) for t in problem.inputs)
-    return declared.m >= (BLOCK_SCALE_ROWS if are_ready else COPIED_SCALE_ROWS)
-
-
-def _fuses(problem: Matmul) -> bool:
-    """Whether the epilogue is at most a bias of dst's own type, and then ReLU or GELU."""
-    stages = list(problem.epilogue)
-    match stages:
-        case [BinaryStage("add", bias), *_] if bias.dtype is problem.dst.dtype and not bias.varies(
-            -2
-        ):
-            if may_be_dst(bias, problem.dst.data):
-                return False
-            del stages[0]
-    match stages:
-        case [] | [EltwiseStage("relu", 0.0)] | [EltwiseStage("gelu_tanh")]:
-            return problem.dst.dtype in (*HALVES, DataType.f32)
-    return False
+    return ours.declared.m >= (BLOCK_SCALE_ROWS if are_ready else COPIED_SCALE_ROWS)
 
 
 def _has_block_scales(problem: Matmul) -> bool:

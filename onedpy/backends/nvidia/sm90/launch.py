@@ -1,90 +1,36 @@
-"""The step that compiles and launches one Hopper kernel."""
+"""Launches a Hopper GEMM, after encoding its tensor maps."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Self
 
-from onedpy.backends.gpu.gemm.planner import Planner
 from onedpy.backends.gpu.gemm.tiling import GemmShape, Tiling
-from onedpy.backends.nvidia.device import CudaDevice
-from onedpy.backends.nvidia.launch import Grid, kernel_launch
-from onedpy.backends.nvidia.sm90 import registers, tensor_map
-from onedpy.backends.nvidia.sm90.source import GemmSource, Header
-from onedpy.backends.nvidia.sm90.tensor_map import MAP_ALIGNMENT, MAP_WORDS, WeightsBox
-from onedpy.execution.implementation import Addresses, Step
-from onedpy.memory.layout import ceil_div
-from onedpy.runtime.launch import Block, Launch, Word
-
-MAX_SIBLINGS = 4
-MAX_SIBLING_ROWS = 64
-"""Siblings share a launch up to this height of tile. Taller ones fill the card each by itself."""
+from onedpy.backends.nvidia.gemm.architecture import WeightsBox
+from onedpy.backends.nvidia.gemm.launch import Gemm
+from onedpy.backends.nvidia.sm90 import tensor_map
+from onedpy.backends.nvidia.sm90.source import HopperSource
+from onedpy.backends.nvidia.sm90.tensor_map import MAP_ALIGNMENT, MAP_WORDS
+from onedpy.execution.implementation import Addresses
+from onedpy.runtime.launch import Block, Launch
 
 
-@dataclass(frozen=True)
-class HopperGemm(Step):
-    device: CudaDevice
-    source: GemmSource
-    shape: GemmShape
-    tiling: Tiling
-    planner: Planner
-    precompiled_tilings: tuple[Tiling, ...] = ()
-    """The tilings for every value of a runtime M, which are compiled before any call needs one."""
-
-    def prepare(self, *, wait: bool = True) -> None:
-        tilings = dict.fromkeys((*self.precompiled_tilings, self.tiling))
-        self.device.prepare(map(self.source.kernel, tilings), wait=wait)
-
-    def launches(self, addresses: Addresses) -> Sequence[Launch]:
-        return self._launches([(self, addresses)], self.tiling, self.shape)
-
-    def joint_launches(self, siblings: Sequence[tuple[Step, Addresses]]) -> Sequence[Launch] | None:
-        gemms = [(step, at) for step, at in siblings if isinstance(step, HopperGemm)]
-        if not len(siblings) == len(gemms) <= MAX_SIBLINGS:
-            return None
-        whole = self.shape._replace(n=sum(gemm.shape.n for gemm, _ in gemms))
-        planner = self.planner.for_runtime_m(whole)
-        tiling, source = planner.best(whole), self.source
-        if not self._serves_siblings(tiling):
-            return None
-        if any(gemm.source.kernel(tiling) != source.kernel(tiling) for gemm, _ in gemms[1:]):
-            return None
-        others = (t for t in planner.tilings if t != tiling and self._serves_siblings(t))
-        self.device.prepare((source.kernel(t, len(gemms)) for t in others), wait=False)
-        return self._launches(gemms, tiling, whole)
-
-    def _serves_siblings(self, tiling: Tiling) -> bool:
-        if self.source.problem.src_rows:
-            return tiling.can_gather
-        # Experts' tall tiles leave a ragged last wave, and their src is too large to stay in L2.
-        return tiling.block_m <= MAX_SIBLING_ROWS or (self.shape.is_grouped and tiling.blockwise)
-
-    def _launches(
-        self, gemms: Sequence[tuple[HopperGemm, Addresses]], tiling: Tiling, whole: GemmShape
+class HopperGemm(Gemm[HopperSource]):
+    def launch_all(
+        self, gemms: Sequence[tuple[Self, Addresses]], tiling: Tiling, whole: GemmShape
     ) -> Sequence[Launch]:
-        """`whole` has the columns of all the problems, which differ in nothing else."""
-        sms, box_rows = self.device.multiprocessors, tiling.rows_per_load(whole)
-        k_tiles, triggers = ceil_div(whole.k, tiling.block_k), tiling.early_pdl_trigger(whole, sms)
-        # Experts' tiles are too many and too short for a block each, so the SMs are shared out.
-        share = max(sms // len(gemms), tiling.multicast) if whole.is_grouped else sms
-        words: list[Word] = [0] * (MAP_WORDS * len(gemms))
-        blocks = 0
-        for gemm, addresses in gemms:
-            shape, own = gemm.shape, tiling.blocks(gemm.shape, share)
-            header = Header(*shape[:3], k_tiles, shape.batches, box_rows, triggers, blocks, own)
-            words += gemm.source.arguments.slots.struct(header, addresses).words
-            blocks += own
-        siblings = Block(words + [0] * (-len(words) % MAP_WORDS), MAP_ALIGNMENT)
+        arguments, blocks = self.arguments(gemms, tiling, whole)
+        maps, padding = [0] * (MAP_WORDS * len(gemms)), [0] * (-len(arguments) % MAP_WORDS)
+        siblings = Block([*maps, *arguments, *padding], MAP_ALIGNMENT)
 
         src, launches = Block([0] * MAP_WORDS, MAP_ALIGNMENT).at(), []
         if not self.source.gathers(tiling):
             address = gemms[0][1][self.source.problem.src.data.name]
+            box_rows = tiling.rows_per_load(whole)
             launches.append(tensor_map.encode(src, address, self.source.src, box_rows))
         box = WeightsBox.of(tiling)
         for i, (gemm, addresses) in enumerate(gemms):
             weights, address = gemm.source.weights, addresses[gemm.source.problem.weights.data.name]
             place = siblings.at(i * MAP_WORDS)
             launches.append(tensor_map.encode(place, address, weights, box.rows, box.width))
-        grid = Grid(blocks, registers.threads(tiling), tiling.shared_bytes)
-        function = self.device.function(self.source.kernel(tiling, len(gemms)))
-        return [*launches, kernel_launch(function, grid, [src, siblings.at()])]
+        return [*launches, self.kernel_launch(tiling, len(gemms), blocks, [src, siblings.at()])]

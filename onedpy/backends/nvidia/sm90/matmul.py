@@ -8,7 +8,7 @@ from onedpy.backends.nvidia.device import CudaDevice
 from onedpy.backends.nvidia.sm90.architecture import H100
 from onedpy.backends.nvidia.sm90.deferral import suits_cublaslt
 from onedpy.backends.nvidia.sm90.launch import HopperGemm
-from onedpy.backends.nvidia.sm90.source import GemmSource
+from onedpy.backends.nvidia.sm90.source import HopperSource
 from onedpy.execution.implementation import Rank, Step
 from onedpy.primitives.problem import Matmul
 
@@ -26,7 +26,7 @@ class HopperMatmul(TensorCoreMatmul[CudaDevice]):
     def gemm(
         self, problem: Matmul, shape: GemmShape, tiling: Tiling, precompiled: tuple[Tiling, ...]
     ) -> Step:
-        source = GemmSource(problem, self.declared, tiling.mainloop)
+        source = HopperSource(problem, self.declared, tiling.mainloop)
         planner = self._planner(tiling.mainloop)
         return HopperGemm(self.device, source, shape, tiling, planner, precompiled)
 

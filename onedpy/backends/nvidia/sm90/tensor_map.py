@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from cuda.bindings import driver as cu
 
 from onedpy.backends.gpu.gemm.mainloop import Mainloop, WeightsOrder
-from onedpy.backends.gpu.gemm.tiling import Tiling
 from onedpy.backends.nvidia import driver
+from onedpy.backends.nvidia.gemm.architecture import PACKED_BOX_BYTES, SWIZZLE_BYTES
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.layout import ceil_div, round_up
 from onedpy.runtime.launch import Address, Block, Launch, pair
@@ -20,9 +19,6 @@ MAP_WORDS, MAP_ALIGNMENT = 16, 128
 STRIDE_UNIT = 16
 STRIDE_LIMIT = 2**40
 COORDINATE_LIMIT = 2**31
-SWIZZLE_BYTES = 128
-PACKED_BOX_BYTES = 2048
-"""A box of packed weights has 16 bytes for each thread of a warpgroup."""
 PACKED_ELEMENT_BYTES = 8
 """A box is at most 256 elements wide, so packed weights are loaded as 64-bit elements."""
 
@@ -83,28 +79,6 @@ class TmaTensor:
         steps = tuple(stride // plane for stride in strides)
         planes = 1 + sum(step * (n - 1) for step, n in zip(steps, desc.dims, strict=False))
         return cls(width, rows, row_stride, plane, planes, steps)
-
-
-class WeightsBox(NamedTuple):
-    """What one TMA load brings of the weights, as kernels/pipeline.cuh describes."""
-
-    width: int
-    """The bytes of a row."""
-    rows: int
-    k: int
-    """The length of K that it covers."""
-
-    @classmethod
-    def of(cls, tiling: Tiling) -> WeightsBox:
-        mainloop, columns = tiling.mainloop, tiling.arch.warpgroup_tile_n
-        dtype = mainloop.weights
-        if mainloop.order is WeightsOrder.N_MAJOR:
-            return cls(dtype.nbytes(columns), mainloop.swizzle_k, mainloop.swizzle_k)
-        if mainloop.order is WeightsOrder.PACKED:
-            k = PACKED_BOX_BYTES // dtype.nbytes(columns)
-            return cls(PACKED_BOX_BYTES, tiling.warpgroup_tiles, k)
-        width = min(dtype.nbytes(tiling.warpgroup_k), SWIZZLE_BYTES)
-        return cls(width, tiling.block_n, width * 8 // dtype.bits)
 
 
 def encode(

@@ -9,14 +9,11 @@ from onedpy.memory.dtypes import DataType
 
 
 def definitions(tiling: Tiling) -> str:
-    """The accumulators' types, and an overload of `wgmma` for each height that a tile can have."""
-    mainloop, step, most = tiling.mainloop, tiling.arch.block_m_step, registers.mma_rows(tiling)
-    partial = "int" if mainloop.src.is_integer else "float"
-    final = "float" if mainloop.kind is MainloopKind.PROMOTED else partial
+    """An overload of `wgmma` for each height that a tile can have."""
+    step, most = tiling.arch.block_m_step, registers.mma_rows(tiling)
     heights = range(step, tiling.block_m + 1, step) if tiling.variable_m else [tiling.block_m]
     mma_heights = sorted({rows // 2 if rows > most else rows for rows in heights})
-    types = f"typedef {partial} PartialAccum; typedef {final} Accum;"
-    return types + "".join(_wgmma(tiling, rows) for rows in mma_heights)
+    return "".join(_wgmma(tiling, rows) for rows in mma_heights)
 
 
 def half_product(name: str, half: DataType, n: int, *, is_second: bool) -> str:
@@ -28,10 +25,7 @@ def half_product(name: str, half: DataType, n: int, *, is_second: bool) -> str:
 def _wgmma(tiling: Tiling, rows: int) -> str:
     mainloop = tiling.mainloop
     is_integer, is_mixed = mainloop.src.is_integer, mainloop.kind is MainloopKind.MIXED_INPUT
-    weights = mainloop.src if is_mixed else mainloop.weights
-    if mainloop.widens or mainloop.subtracts_zero_points:
-        weights = DataType.s8 if is_integer else DataType.f8_e4m3
-    types = [weights, mainloop.src]
+    types = [mainloop.mma_weights, mainloop.src]
     a_type, b_type = (t.removeprefix("f8_") for t in (types[::-1] if tiling.blockwise else types))
     # Floats take a sign for A and B. 16-bit ones also take a transpose flag for each descriptor.
     flags = "" if is_integer else ", 1, 1"

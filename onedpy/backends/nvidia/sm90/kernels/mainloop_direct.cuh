@@ -4,29 +4,6 @@
 // A zero point on one operand multiplies the other operand's sums along K. The consumers compute
 // those sums while they would otherwise wait for the tensor cores.
 
-constexpr int MMAS_PER_STAGE = SWIZZLE_ATOMS * MMAS_PER_ATOM;
-
-// The order of a row's 16-byte chunks does not matter, so neighbouring threads start at different
-// chunks, to avoid bank conflicts.
-FUNCTION void add_row_sums(const Pipeline& pipeline, ZeroPointSums& sums) {
-  constexpr int CHUNKS = SWIZZLE_BYTES / 16;
-#pragma unroll
-  for (int i = 0; i < SWIZZLE_ATOMS * ZeroPointSums::ROWS; ++i) {
-    const u32 row = threadIdx.x % WARPGROUP_SIZE + i / SWIZZLE_ATOMS * WARPGROUP_SIZE;
-    if (row >= BLOCK_M) continue;
-    int partial[4] = {};  // Four independent chains hide the latency of dp4a.
-#pragma unroll
-    for (int j = 0; j < CHUNKS; ++j) {
-      const auto chunk =
-          pipeline.load<Words<4>>(src_offset(i % SWIZZLE_ATOMS, row) + (row + j) % CHUNKS * 16);
-#pragma unroll
-      for (int k = 0; k < 4; ++k) partial[k] = add_bytes<SRC_SIGNED>(chunk.at[k], partial[k]);
-    }
-    sums.rows[i / SWIZZLE_ATOMS] += partial[0] + partial[1] + partial[2] + partial[3];
-  }
-  __syncwarp();
-}
-
 #if WEIGHTS_IN_REGISTERS || COLUMN_SUMS
 // Loads the A fragments of MMAS of a stage's wgmmas, from `first` on, and adds them to the column
 // sums.
@@ -86,7 +63,7 @@ FUNCTION void mma_stage(const Tile& tile, bool first, int warpgroup, Pipeline& p
   }
 #endif
 #endif
-  if (ROW_SUMS) add_row_sums(pipeline, accum.sums);
+  if (ROW_SUMS) add_row_sums(pipeline, warpgroup, accum.sums);
   pipeline.advance();
 }
 

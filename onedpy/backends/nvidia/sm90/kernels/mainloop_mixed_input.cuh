@@ -127,23 +127,6 @@ FUNCTION void mma_and_wait(const Pipeline& pipeline, int warpgroup, int i, u32 (
 }
 #endif
 
-// Halves a group's scale until its weights fit f16, and returns how many times it did.
-FUNCTION int downscale(DequantParams& params) {
-  constexpr int SAFE_EXPONENT = 14;  // Every value with this exponent is well within f16.
-  const float scale = __uint_as_float(params.scale), zero = InSingles::zero_of(params);
-  if (!overflows(scale, zero)) return 0;
-  const int excess = (__float_as_int(weight_bound(scale, zero)) >> 23) - 127 - SAFE_EXPONENT;
-  params.scale = __float_as_uint(scale * two_to(-excess));
-  return excess;
-}
-
-// Multiplies the accumulators of each of a thread's two columns by a power of two.
-FUNCTION void rescale_accumulators(Accumulators& accum, int first, int second) {
-#pragma unroll
-  for (int i = 0; i < BLOCK_M / 2; ++i)
-    accum.at[i] *= two_to(accum_column_offset(i) ? second : first);
-}
-
 // Handles the rare k-tiles with a scale or a zero point that the usual way does not take. Where
 // weights could overflow f16, a thread scales them down for the length of a group, and likewise the
 // accumulators of the same two columns, which are its own. That is exact, so groups that are not

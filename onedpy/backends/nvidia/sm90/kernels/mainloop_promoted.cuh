@@ -8,43 +8,21 @@
 // of their `i`th wgmma, and the promotion multiplies each group by the column's FACTOR. src's zero
 // points multiply a group's `column_sums`.
 #if WEIGHTS_IN_REGISTERS
-template <int GROUPS> struct WeightsOperands {
+template <int GROUPS> struct WeightsOperands : GroupFragments<GROUPS> {
   static constexpr ColumnWord FACTOR = SCALE;
   static constexpr bool HAS_OFFSETS = ADDS_ZERO_POINTS;
-  const Widener<GROUPS * MMAS_PER_GROUP> widener;
-  u32 zeros[GROUPS][2], offsets[GROUPS][4], fragments[GROUPS * MMAS_PER_GROUP][4];
-  int sums[GROUPS][2] = {};
 
   METHOD WeightsOperands(const Pipeline& pipeline, int warpgroup, int first,
                          const GroupScales* scales)
-      : widener(pipeline, warpgroup, first * MMAS_PER_GROUP) {
-#pragma unroll
-    for (int i = 0; i < GROUPS; ++i) {
-      zeros[i][0] = zeros[i][1] = encode_zero_point(0);
-      if (!SUBTRACTS_ZERO_POINTS) continue;
-      const float2 two = scales[first + i].of_own_columns(ZERO_POINT);
-      zeros[i][0] = offsets[i][0] = offsets[i][2] = __float_as_uint(two.x);
-      zeros[i][1] = offsets[i][1] = offsets[i][3] = __float_as_uint(two.y);
-    }
-    if (HAS_OFFSETS) fence_operand(offsets);
+      : GroupFragments<GROUPS>(pipeline, warpgroup, first, scales) {
+    if (HAS_OFFSETS) fence_operand(this->offsets);
   }
 
   // Each fragment is widened while the wgmma before it runs.
   METHOD const auto& operand(int i, bool is_new) {
-    const int group = i / MMAS_PER_GROUP;
-    if (is_new) widener.fill(i, zeros[group], fragments[i]);
-    if (is_new && ROW_ZERO_POINTS) add_column_sums(fragments[i], sums[group]);
-    if (is_new) fence_operand(fragments[i]);
+    if (is_new) this->fill(i), fence_operand(this->fragments[i]);
     if (is_new || i == 0) warpgroup_arrive();
-    return fragments[i];
-  }
-
-  METHOD float2 column_sums(int group) const {
-    const auto total = [&](int column) {
-      const int offsets = HAS_OFFSETS * GROUP_K * decode_s8(zeros[group][column]);
-      return quad_sum(sums[group][column]) + offsets;
-    };
-    return {float(total(0)), float(total(1))};
+    return this->fragments[i];
   }
 };
 
@@ -153,7 +131,7 @@ FUNCTION void mainloop(const Args& args, const Tile& tile, int warpgroup, Pipeli
         SCALED ? min(SCALE_K_TILES, tile.k_tile_end - k_tile) : tile.k_tile_end - k_tile;
     bool has_excess = false;
     if (SCALED) {
-      has_excess = stage_scales(args, tile, k_tile, staged);
+      has_excess = stage_scales(args, tile, warpgroup, k_tile, staged);
       prefetch_scales(args, tile, k_tile + k_tiles);
       // The vote tells the compiler that the warp agrees, which keeps the pipeline in uniform
       // registers.

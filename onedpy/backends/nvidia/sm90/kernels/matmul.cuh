@@ -1,5 +1,5 @@
 // The Hopper matmul is a persistent, warp-specialised kernel with WARPGROUPS consumer warpgroups
-// and one producer. docs/hopper.md describes it, and sm90/source.py assembles what precedes
+// and one producer. docs/nvidia.md describes it, and gemm/source.py assembles what precedes
 // this file.
 
 // With 128 accumulators in each thread, the consumers need the registers of a producer warpgroup.
@@ -99,17 +99,9 @@ FUNCTION void consume(const Args& args, int warpgroup, Pipeline pipeline) {
 }
 #endif
 
-// One launch may run SIBLINGS problems that have the same src, each on a range of its blocks.
 struct Siblings {
   TensorMap weights[SIBLINGS];
   Args args[SIBLINGS];
-
-  METHOD int of_this_block() const {
-    int sibling = 0;
-#pragma unroll
-    for (int i = 1; i < SIBLINGS; ++i) sibling += blockIdx.x >= args[i].first_block;
-    return sibling;
-  }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
@@ -117,8 +109,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     __cluster_dims__(CLUSTER_SIZE, 1, 1)
 #endif
         matmul(const __grid_constant__ TensorMap src, const __grid_constant__ Siblings siblings) {
-  const TensorMap& weights = siblings.weights[siblings.of_this_block()];
-  const Args& args = siblings.args[siblings.of_this_block()];
+  const TensorMap& weights = siblings.weights[this_sibling(siblings.args)];
+  const Args& args = siblings.args[this_sibling(siblings.args)];
   const int warpgroup = this_warpgroup();
   const Pipeline pipeline;
   if (threadIdx.x == WARPGROUPS * WARPGROUP_SIZE) {

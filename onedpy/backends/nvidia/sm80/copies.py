@@ -1,0 +1,108 @@
+"""Describes src and the weights to the threads that copy them, 16 bytes at a time, by cp.async."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onedpy.backends.gpu.arguments import KernelArguments
+from onedpy.backends.gpu.gemm.mainloop import Mainloop, WeightsOrder
+from onedpy.backends.gpu.printer import Expr
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.layout import Axis, Factor, ceil_div, merged
+from onedpy.primitives.operand import Operand
+
+CHUNK_BYTES = 16
+RUN_BYTES = 32
+"""A row is contiguous for at least this long, which is the width of the col32 orders."""
+ROW_BLOCK = 32
+"""Blocks of rows must divide this, so that every k-tile lies alike."""
+MAX_BYTES = CHUNK_BYTES << 31
+"""Chunks are numbered in 31 bits."""
+MAX_K = 1 << 24
+"""So are the bytes of a row, which in packed weights has 64 columns."""
+
+
+def is_loadable(desc: MemoryDesc) -> bool:
+    """Whether the tensor is made of aligned chunks along its last dim."""
+    *batch, rows = desc.axes[:-1]
+    if any(axis.blocks for axis in batch) or ROW_BLOCK % rows.block:
+        return False
+    outer = zip(desc.axes[:-1], desc.dims, strict=False)
+    strides = [stride for axis, extent in outer for _, stride in axis.factors(extent)]
+    run_stride, chunk = _run_stride(desc), CHUNK_BYTES * 8 // desc.dtype.bits
+    ends_on_a_byte = desc.dims[-1] * desc.dtype.bits % 8 == 0
+    strides += [stride for _, stride in rows.blocks]
+    return bool(run_stride and ends_on_a_byte) and not any(
+        s % chunk for s in (run_stride, *strides)
+    )
+
+
+@dataclass(frozen=True)
+class ChunkedTensor:
+    """Matrices whose rows are made of runs. The width is in bytes, and every stride in chunks."""
+
+    operand: Operand
+    rows: int
+    width: int
+    row_axis: Axis
+    run_stride: int
+    batch_strides: tuple[int, ...]
+
+    @classmethod
+    def of_src(cls, src: Operand) -> ChunkedTensor:
+        desc, chunk = src.desc, CHUNK_BYTES * 8 // src.dtype.bits
+        stride, blocks = desc.axes[-2]
+        row_axis = Axis(stride // chunk, tuple(Factor(size, s // chunk) for size, s in blocks))
+        width, run_stride = src.dtype.nbytes(desc.dims[-1]), _run_stride(desc) // chunk
+        return cls(src, desc.dims[-2], width, row_axis, run_stride, _batch_strides(desc))
+
+    @classmethod
+    def of_weights(cls, weights: Operand, mainloop: Mainloop) -> ChunkedTensor:
+        """A row is one column of K-major weights, or one warpgroup tile's columns of packed ones.
+
+        Of N-major weights, it is all the columns at one index of K.
+        """
+        if mainloop.order is not WeightsOrder.PACKED:
+            return cls.of_src(weights if mainloop.order is WeightsOrder.N_MAJOR else weights.mT)
+        desc = mainloop.weights_layout(weights.dims)
+        width = desc.dtype.nbytes(desc.axes[-1].stride)
+        rows = ceil_div(desc.dims[-1], mainloop.arch.warpgroup_tile_n)
+        row_axis, run_stride = Axis(width // CHUNK_BYTES), RUN_BYTES // CHUNK_BYTES
+        return cls(weights, rows, width, row_axis, run_stride, _batch_strides(desc))
+
+    def definition(self, name: str, slots: KernelArguments, *, is_ragged: bool) -> str:
+        """The type through which kernels/pipeline.cuh finds it. Its sizes take slots here."""
+
+        def size(field: str, value: int) -> Expr:
+            return Expr(f"u32({slots.size((name, field), value)})")
+
+        stride: int = size("row_stride", self.row_axis.stride)  # type: ignore[assignment]
+        runs = Axis(size("run_stride", self.run_stride), (Factor(RUN_BYTES // CHUNK_BYTES, 1),))  # type: ignore[arg-type]
+        chunk = self.row_axis._replace(stride=stride).offset(Expr("row")) + runs.offset(
+            Expr("chunk")
+        )
+        return f"""
+struct {name} {{
+  static constexpr bool IS_RAGGED = {int(is_ragged)};
+  FUNCTION const u8* base(const Args& args) {{ return {slots.pointer(self.operand)}; }}
+  FUNCTION int rows(const Args& args) {{ return {size("rows", self.rows)}; }}
+  FUNCTION int width(const Args& args) {{ return {size("width", self.width)}; }}
+  FUNCTION u32 offset(const Args& args, u32 row, u32 chunk) {{ return {chunk}; }}
+}};"""
+
+
+def _run_stride(desc: MemoryDesc) -> int:
+    """The elements from one run of a row to the next, or 0 if the row is not made of runs."""
+    run, (stride, blocks) = RUN_BYTES * 8 // desc.dtype.bits, desc.axes[-1]
+    if desc.dims[-1] == 1 or merged((*blocks, Factor(2, stride)))[0] == (
+        2 * desc.axes[-1].block,
+        1,
+    ):
+        return run
+    return stride if blocks == ((run, 1),) else 0
+
+
+def _batch_strides(desc: MemoryDesc) -> tuple[int, ...]:
+    """A dim of 1 is broadcast, so it has a stride of 0."""
+    batch = zip(desc.axes[:-2], desc.dims, strict=False)
+    return tuple(desc.dtype.nbytes(axis.stride) // CHUNK_BYTES * (n > 1) for axis, n in batch)

@@ -1,0 +1,32 @@
+// The direct mainloop accumulates in the tensor cores over the whole of K. It serves integers,
+// 16-bit floats, and fp8 with relaxed accumulation.
+//
+// A zero point on one operand multiplies the other operand's sums along K, which are kept too.
+
+FUNCTION void mainloop(const Args& args, const Tile&, int warpgroup, Pipeline& pipeline,
+                       Accumulators (&accum)[TILES]) {
+#pragma unroll 1
+  for (int k_tile = 0; k_tile < args.k_tiles; ++k_tile) {
+    pipeline.advance();
+#pragma unroll
+    for (int first = 0; first < MMAS_PER_STAGE; first += MMAS_PER_LOAD) {
+      u32 weights[MMAS_PER_LOAD][TILES][4];
+#pragma unroll
+      for (int t = 0; t < TILES; ++t) {
+        const Widener<MMAS_PER_LOAD> widener(pipeline, role(warpgroup, t), first);
+#pragma unroll
+        for (int i = 0; i < MMAS_PER_LOAD; ++i) {
+          widener.fill(i, {encode_zero_point(0), encode_zero_point(0)}, weights[i][t]);
+          if (COLUMN_SUMS) add_column_sums(weights[i][t], accum[t].sums.columns);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < MMAS_PER_LOAD; ++i)
+        mma_step(pipeline, warpgroup, first + i, weights[i], accum);
+    }
+    if (ROW_SUMS) add_row_sums(pipeline, warpgroup, accum[0].sums);
+  }
+  static_assert(ZeroPointSums::ROWS == 1, "a thread sums one row");
+#pragma unroll
+  for (int t = 1; t < TILES; ++t) accum[t].sums.rows[0] = accum[0].sums.rows[0];
+}

@@ -1,0 +1,152 @@
+// The pipeline through which cp.async feeds the tensor cores. Every thread copies a few chunks of
+// each k-tile, into the same swizzled layout that TMA gives on Hopper.
+
+// A place in Src or Weights, which sm80/copies.py describes as rows of bytes.
+struct Place {
+  int row, byte;
+};
+
+// A thread's part of one tensor's copies. A stage has BOXES boxes of ROWS rows of WIDTH bytes.
+//
+// K runs along the tensor's rows. With K_IS_ROWS it runs down them, and a box is a stack of one
+// for each warpgroup tile. With SCATTERED, each row may be anywhere.
+template <class Tensor, int BOXES, int ROWS, int WIDTH, bool K_IS_ROWS, bool SCATTERED>
+class Copier {
+ public:
+  static constexpr int ROW_CHUNKS = WIDTH / CHUNK_BYTES, CHUNKS = BOXES * ROWS * ROW_CHUNKS;
+  static constexpr int COPIES = (CHUNKS + THREADS - 1) / THREADS;
+
+  // The tile starts at `origin`, and its rows end at `row_end`.
+  METHOD Copier(const Args& args, u32 batch_offset, Place origin, int row_end) {
+    const Place own = place_of(threadIdx.x);
+    const Place first = {origin.row + own.row, origin.byte + own.byte};
+    left = {row_end - first.row, Tensor::width(args) - first.byte};
+    const u32 offset = batch_offset + offset_of(args, {SCATTERED ? 0 : first.row, first.byte});
+    from = Tensor::base(args) + u64(offset) * CHUNK_BYTES;
+    to = threadIdx.x * CHUNK_BYTES;
+    if (WIDTH <= SWIZZLE_BYTES) to = swizzled<WIDTH>(to);
+#pragma unroll
+    for (int i = 0; SCATTERED && i < COPIES; ++i) {
+      const Place at = place_of(i * THREADS);
+      const int row = source_row(args, min(first.row + at.row, row_end - 1));
+      offsets[i] = row < 0 || at.row >= left.row ? NOWHERE : offset_of(args, {row, at.byte});
+    }
+  }
+
+  // Starts the `i`th copy of the current k-tile into `boxes`. What is out of bounds becomes zeros.
+  METHOD void copy(const Args& args, int i, u32 boxes) const {
+    if (CHUNKS < THREADS && threadIdx.x >= CHUNKS) return;
+    const Place at = place_of(i * THREADS);
+    const bool has_row = SCATTERED ? offsets[i] != NOWHERE : at.row < left.row;
+    const u8* source = from + u64(SCATTERED ? offsets[i] : offset_of(args, at)) * CHUNK_BYTES;
+    const u32 target = boxes + to + i * THREADS * CHUNK_BYTES;
+    if (Tensor::IS_RAGGED)
+      copy_async(target, source, has_row ? saturate_int(left.byte - at.byte, 0, CHUNK_BYTES) : 0);
+    else copy_async_if(has_row && at.byte < left.byte, target, source);
+  }
+
+  METHOD void advance(const Args& args) {
+    constexpr Place STEP = {K_IS_ROWS ? BLOCK_K : 0, K_IS_ROWS ? 0 : BOXES * WIDTH};
+    from += u64(offset_of(args, STEP)) * CHUNK_BYTES;
+    left.row -= STEP.row, left.byte -= STEP.byte;
+  }
+
+ private:
+  static constexpr u32 NOWHERE = ~0u;
+
+  // Where a stage's chunk comes from, relative to the k-tile. Every extent is a power of two, so
+  // the places of a thread's chunks, and their offsets, differ from its first by constants.
+  FUNCTION Place place_of(u32 chunk) {
+    const int box = chunk / (ROWS * ROW_CHUNKS), row = chunk / ROW_CHUNKS % ROWS;
+    const int byte = chunk % ROW_CHUNKS * CHUNK_BYTES;
+    if (!K_IS_ROWS) return {row, box * WIDTH + byte};
+    return {box * WEIGHT_BOX_K + row % WEIGHT_BOX_K, row / WEIGHT_BOX_K * WIDTH + byte};
+  }
+  FUNCTION u32 offset_of(const Args& args, Place at) {
+    return Tensor::offset(args, at.row, u32(at.byte) / CHUNK_BYTES);
+  }
+  // A gathered row is negative if its token is out of range.
+  FUNCTION int source_row(const Args& args, int row) {
+#if GATHERS
+    return src_token(args, row) < Tensor::rows(args) ? int(src_token(args, row)) : -1;
+#else
+    return row;
+#endif
+  }
+
+  const u8* from;
+  u32 to;
+  Place left;  // This much of the tensor lies from the thread's first chunk on.
+  u32 offsets[COPIES];
+};
+
+// While one stage is multiplied, the stage before it is refilled with the k-tile STAGES - 1 ahead.
+class Pipeline {
+ public:
+  // `tile` starts at the block's first column.
+  METHOD Pipeline(const Args& args, const Tile& tile)
+      : args(args),
+        src(args, src_batch_offset(args, tile.batch), {tile.row, 0}, tile.row_end),
+        weights(args, weights_batch_offset(args, tile.batch), weights_origin(tile),
+                Weights::rows(args)) {}
+
+  METHOD void start() {
+#pragma unroll 1
+    for (free = base; free < current; free += STAGE_BYTES) copy(0, 1);
+  }
+
+  // Moves on to the next k-tile, once the whole block has copied it and has finished with the last.
+  METHOD void advance() {
+    wait_for_copies_but<STAGES - 2>();
+    __syncthreads();
+    free = current;
+    current = current == base + (STAGES - 1) * STAGE_BYTES ? base : current + STAGE_BYTES;
+    if (!SPREADS_COPIES) copy(0, 1);
+  }
+
+  // A mainloop calls this after it has issued the `i`th of a stage's MMAs.
+  METHOD void refill(int i) {
+    if (SPREADS_COPIES) copy(i, MMAS_PER_STAGE);
+  }
+
+  // Afterwards the stages' memory is free for other uses.
+  METHOD void drain() const {
+    wait_for_copies();
+    __syncthreads();
+  }
+
+  // These two take an offset within the current stage.
+  METHOD u32 address(u32 offset) const { return current + offset; }
+  template <class T> METHOD T load(u32 offset) const {
+    return *static_cast<const T*>(__cvta_shared_to_generic(address(offset)));
+  }
+
+ private:
+  // The tensor cores of a tall tile would wait while its many copies are issued together.
+  static constexpr bool SPREADS_COPIES = BLOCK_M >= 64 && STAGES > 2;
+
+  FUNCTION Place weights_origin(const Tile& tile) {
+    if (WEIGHTS_N_MAJOR) return {0, tile.column / 8 * WEIGHT_BITS};
+    return {PACKED_WEIGHTS ? tile.column / WARPGROUP_N : tile.column, 0};
+  }
+
+  // Starts one of `parts` shares of the next k-tile's copies.
+  METHOD void copy(int part, int parts) {
+    constexpr int OF_WEIGHTS = decltype(weights)::COPIES, ALL = OF_WEIGHTS + decltype(src)::COPIES;
+#pragma unroll
+    for (int i = 0; i < ALL; ++i) {
+      if (i * parts / ALL != part) continue;
+      if (i < OF_WEIGHTS) weights.copy(args, i, free);
+      else src.copy(args, i - OF_WEIGHTS, free + SRC_OFFSET);
+    }
+    if (part == parts - 1) commit_copies(), weights.advance(args), src.advance(args);
+  }
+
+  const Args& args;
+  Copier<Src, SWIZZLE_ATOMS, BLOCK_M, SWIZZLE_BYTES, false, GROUPED> src;
+  Copier<Weights, WEIGHT_BOXES, WEIGHT_BOX_BYTES / WEIGHT_ROW_BYTES, WEIGHT_ROW_BYTES,
+         WEIGHTS_N_MAJOR, false>
+      weights;
+  const u32 base = address_of(shared);
+  u32 current = base + (STAGES - 1) * STAGE_BYTES, free;
+};

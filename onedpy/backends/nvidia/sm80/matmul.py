@@ -1,0 +1,76 @@
+"""The mma.sync matmul: the GEMM planner, applied to a card's limits and these kernels."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Self
+
+from onedpy.backends.gpu.gemm.matmul import TensorCoreMatmul
+from onedpy.backends.gpu.gemm.tiling import GemmShape, Tiling
+from onedpy.backends.nvidia.cublaslt.matmul import CublasLtMatmul
+from onedpy.backends.nvidia.device import HOPPER, CudaDevice
+from onedpy.backends.nvidia.gemm.deferral import may_defer, suits_plain_floats
+from onedpy.backends.nvidia.gemm.launch import Gemm
+from onedpy.backends.nvidia.sm80.architecture import describe
+from onedpy.backends.nvidia.sm80.copies import MAX_BYTES, MAX_K
+from onedpy.backends.nvidia.sm80.deferral import needs_newer_units
+from onedpy.backends.nvidia.sm80.source import AmpereSource
+from onedpy.execution.implementation import Addresses, Decline, Rank, Step, require, schedule
+from onedpy.memory.layout import RUNTIME
+from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives.problem import Matmul
+from onedpy.runtime.launch import Block, Launch
+
+
+class AmpereGemm(Gemm[AmpereSource]):
+    def launch_all(
+        self, gemms: Sequence[tuple[Self, Addresses]], tiling: Tiling, whole: GemmShape
+    ) -> Sequence[Launch]:
+        arguments, blocks = self.arguments(gemms, tiling, whole)
+        return [self.kernel_launch(tiling, len(gemms), blocks, [Block(arguments).at()])]
+
+
+class AmpereMatmul(TensorCoreMatmul[CudaDevice]):
+    """mma.sync fed by cp.async, with the whole epilogue in the same launch."""
+
+    name = "sm80"
+
+    def __init__(self, device: CudaDevice, problem: Matmul) -> None:
+        self.arch = describe(
+            device.capability, device.shared_bytes_per_sm, device.dram_bytes_per_cycle
+        )
+        super().__init__(device, problem)
+
+    @property
+    def sms(self) -> int:
+        return self.device.multiprocessors
+
+    def schedule(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
+        """With a runtime M no rank suits every shape, so cuBLASLt is handed those that it is for.
+
+        Our own bookings stand even then, so that a larger shape never books less.
+        """
+        steps = super().schedule(problem, scratch)
+        if self.declared.m == RUNTIME and needs_newer_units(self.device.capability, problem):
+            with contextlib.suppress(Decline):
+                library = CublasLtMatmul(self.device, self.declared)
+                return schedule(library, problem, scratch.nested("cublaslt"))
+        return steps
+
+    def gemm(
+        self, problem: Matmul, shape: GemmShape, tiling: Tiling, precompiled: tuple[Tiling, ...]
+    ) -> Step:
+        for tensor in problem.inputs:
+            require(tensor.desc.size < MAX_BYTES, f"an input is over {MAX_BYTES >> 30} GiB")
+        require(shape.k <= MAX_K, f"K is over {MAX_K}")
+        source = AmpereSource(problem, self.declared, tiling.mainloop)
+        planner = self._planner(tiling.mainloop)
+        return AmpereGemm(self.device, source, shape, tiling, planner, precompiled)
+
+    def rank(self, problem: Matmul) -> Rank:
+        if self.device.capability == HOPPER:
+            return Rank.LAST
+        is_slower = needs_newer_units(self.device.capability, problem)
+        is_slower = is_slower or (may_defer(problem) and suits_plain_floats(self, problem))
+        return Rank.SECOND if is_slower else Rank.FIRST

@@ -1,0 +1,64 @@
+"""The mma.sync family's part of a GEMM kernel's source."""
+
+from __future__ import annotations
+
+from onedpy.backends.gpu.gemm.mainloop import FP8, Mainloop, WeightsOrder
+from onedpy.backends.gpu.gemm.tiling import Tiling
+from onedpy.backends.nvidia.gemm.architecture import WARPGROUP_SIZE
+from onedpy.backends.nvidia.gemm.source import GemmSource, Parts, cuh
+from onedpy.backends.nvidia.sm80.copies import CHUNK_BYTES, ChunkedTensor
+from onedpy.memory.dtypes import DataType
+from onedpy.memory.layout import RUNTIME
+from onedpy.primitives.problem import Matmul
+
+MAX_PRELOADING_ACCUMULATORS = 16
+"""With no more than these, a thread can hold the epilogue's operands during the mainloop."""
+MAX_PRELOADED_REGISTERS = 24
+
+
+class AmpereSource(GemmSource):
+    def __init__(self, problem: Matmul, declared: Matmul, mainloop: Mainloop) -> None:
+        src = ChunkedTensor.of_src(problem.src.data)
+        weights = ChunkedTensor.of_weights(problem.weights.data, mainloop)
+        batch_strides = {"src": src.batch_strides, "weights": weights.batch_strides}
+        super().__init__(problem, declared, mainloop, batch_strides)
+        self._tensors = ""
+        for name, tensor in (("Src", src), ("Weights", weights)):
+            # A row may end within a chunk. One kernel serves every value of a runtime K.
+            has_k = tensor is src or mainloop.order is WeightsOrder.K_MAJOR
+            is_ragged = (has_k and declared.k == RUNTIME) or bool(tensor.width % CHUNK_BYTES)
+            self._tensors += tensor.definition(name, self.arguments.slots, is_ragged=is_ragged)
+
+    def threads(self, tiling: Tiling) -> int:
+        return tiling.warpgroups * WARPGROUP_SIZE
+
+    def holds_weights(self, tiling: Tiling) -> bool:
+        return True
+
+    def own_parts(self, tiling: Tiling) -> Parts:
+        mainloop = self.mainloop
+        a, b = (dtype.removeprefix("f8_") for dtype in (mainloop.mma_weights, mainloop.src))
+        types = f'#define A_TYPE "{a}"\n#define B_TYPE "{b}"'
+        return Parts(
+            instructions=cuh("sm80", "instructions"),
+            pipeline="\n".join((types, self._tensors, cuh("sm80", "pipeline"))),
+            mainloop=cuh("sm80", "mma", f"mainloop_{mainloop.kind}"),
+            kernel=cuh("sm80", "matmul"),
+        )
+
+    def own_constants(self, tiling: Tiling) -> dict[str, int]:
+        mainloop, epilogue = self.mainloop, self.epilogue
+        accumulators = tiling.block_m // 2 * tiling.tiles_per_warpgroup
+        operands = epilogue.registers(epilogue.subtile_rows(tiling))
+        dst = self.problem.dst.desc
+        return {
+            "TILES": tiling.tiles_per_warpgroup,
+            "SRC_FP8": mainloop.src in FP8,
+            "SRC_E5M2": mainloop.src is DataType.f8_e5m2,
+            "WEIGHTS_E5M2": mainloop.mma_weights is DataType.f8_e5m2,
+            "EPILOGUE_BUFFER_OFFSET": 0,
+            "PRELOAD_OPERANDS": accumulators <= MAX_PRELOADING_ACCUMULATORS
+            and operands <= MAX_PRELOADED_REGISTERS,
+            "DST_BLOCK_M": dst.axes[-2].block,
+            "DST_BLOCK_N": dst.axes[-1].block,
+        }
