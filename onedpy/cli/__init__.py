@@ -7,14 +7,17 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from onedpy.cli import bench, info, quantize
+from onedpy.cli import bench, check, info, quantize
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
     parser = argparse.ArgumentParser(prog="onedpy", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("info", help="list engines, library versions and why an engine is missing")
+    commands.add_parser(
+        "info", help="list engines, their kernels and versions, and what is missing"
+    )
+    check.add_parser(commands.add_parser)
     bench.add_parser(commands.add_parser)
     quantize.add_parser(commands.add_parser)
 
@@ -25,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        if options.command == "check":
+            return check.run(options)
         if options.command == "quantize":
             return quantize.run(options)
         return bench.run(options, words) if options.command == "bench" else info.run()

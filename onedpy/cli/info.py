@@ -25,7 +25,7 @@ def run() -> int:
             print(f"{kind}: not available\n  {error}")
             continue
         for engine in engines:
-            print(f"{kind}:{engine.index} {engine.name}")
+            print(f"{kind}:{engine.index} {engine.name}, with the {engine.kernel_family} kernels")
         for library, version in engines[0].versions().items():
             print(f"  {library} {version}")
     return 0

@@ -110,6 +110,8 @@ class Implementation(ABC, Generic[D, P]):
 
     name: ClassVar[str]
     """What follows the engine's kind in `pd.impl`."""
+    family: ClassVar[str] = ""
+    """What `Engine.kernel_family` calls it and its like, if that is not its name."""
     is_generic: ClassVar[bool] = False
     """Only a generic implementation meets empty inputs, and tensors that start within a byte."""
     runs_in_python: ClassVar[bool] = False
@@ -129,8 +131,8 @@ class Implementation(ABC, Generic[D, P]):
         """Values of the runtime dims that between them need all of a specialist's kernels.
 
         An implementation that gives any is a specialist in small shapes. It is never the chosen
-        one, but is offered each shape ahead of that, and gets those for which it books no more
-        scratch than that would.
+        one, but is offered each shape ahead of that, and gets those for which it has the first rank
+        and books no more scratch than that would.
         """
         return ()
 

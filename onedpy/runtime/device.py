@@ -198,6 +198,12 @@ class Device(AddressSpace):
         """The implementations of a kind of problem: none, if the back end has not listed it."""
         return self.implementation_lists.get(kind, ())
 
+    @property
+    def kernel_family(self) -> str:
+        """The family of the first matmul in the list, which is the best that the device has."""
+        first = self.implementations("matmul")[0]
+        return str(first.family or first.name)
+
     @abstractmethod
     def versions(self) -> dict[str, str]:
         """The versions of the driver and libraries in use."""

@@ -74,6 +74,15 @@ class Engine:
         """The name of the processor or the card."""
         return self.device.name
 
+    @property
+    def kernel_family(self) -> str:
+        """Which of onedpy's own matmul kernels the device gets, beside any vendor's library.
+
+        An NVIDIA card's family is named after an architecture, as "sm90" is, and a CPU's after its
+        best instruction set, such as "amx" or "avx2". "portable" kernels use no matrix units.
+        """
+        return self.device.kernel_family
+
     def versions(self) -> dict[str, str]:
         """The versions of the driver and the libraries behind this engine, by their names."""
         return self.device.versions()

@@ -36,7 +36,7 @@ def test_summary_line(bench):
         ("--attr-rounding-mode=dst:stochastic", "--attr-rounding-mode", 0),
         ("--attr-precomputed-reductions=src:per_tensor:s32:1x8", "--attr-precomputed", 0),
         ("--encoding=csr+0.9::", "--encoding", 0),
-        ("--cold-cache=all", "--cold-cache", 1),
+        ("--cold-cache=custom", "--cold-cache=custom", 1),
         ("--atr-scales=wei:per_oc", "--atr-scales", 1),
         ("--dt=f16:f4_e3m0:f16", "data type f4_e3m0", 1),
         ("--grouped=1:2:4+4", "--grouped along dim 1", 1),
@@ -234,5 +234,5 @@ def test_info_gives_versions_or_the_reason(capsys):
         except od.BackendError as error:
             assert f"{kind}: not available\n  {error}" in out
         else:
-            assert f"{kind}:0 {engine.name}" in out
+            assert f"{kind}:0 {engine.name}, with the {engine.kernel_family} kernels" in out
             assert all(f"{name} {version}" in out for name, version in engine.versions().items())

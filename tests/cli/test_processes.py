@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from onedpy.cli.bench.batch import read_cases
-from onedpy.cli.bench.workers import run_in_workers
+from onedpy.cli.bench.workers import costliest_first, run_in_workers
 
 pytestmark = pytest.mark.slow
 
@@ -77,8 +77,8 @@ class Fatal:
 
 
 def test_a_dead_worker_fails_only_the_case_that_it_was_running():
-    cases = list(read_cases(["--reorder", "--impl=ref", "3x3", "99x99", "9x9"]))
-    vars(cases[1])["payload"] = Fatal()
+    cases = list(read_cases(["--reorder", "--impl=ref", "99x99", "9x9", "3x3"]))
+    vars(cases[0])["payload"] = Fatal()
     others = set(multiprocessing.active_children())
 
     def kill_the_idle_worker(_):
@@ -97,8 +97,20 @@ def test_a_dead_worker_fails_only_the_case_that_it_was_running():
 
 def test_an_abandoned_run_kills_its_busy_workers():
     others = set(multiprocessing.active_children())
-    outcomes = run_in_workers(read_cases(ENDLESS.split()), 2, lambda _: None)
+    cases = costliest_first(iter(read_cases(ENDLESS.split())))
+    outcomes = run_in_workers(cases, 2, lambda _: None)
     next(outcomes)
     assert len(set(multiprocessing.active_children()) - others) == 2
     outcomes.close()
     assert set(multiprocessing.active_children()) <= others
+
+
+def test_a_worker_that_hangs_is_killed_and_replaced():
+    others = set(multiprocessing.active_children())
+    cases = read_cases(f"--reorder --impl=ref --repeats-per-prb={10**12} 2x2 3x3".split())
+    reasons = []
+    for outcome in run_in_workers(cases, 1, lambda _: None, timeout=0.5):
+        assert outcome.is_failure and outcome.timed_out
+        assert set(multiprocessing.active_children()) <= others
+        reasons.append(outcome.reason)
+    assert reasons == ["it had not ended after 0.5 s"] * 2

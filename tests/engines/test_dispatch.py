@@ -23,6 +23,12 @@ def test_the_list_is_walked_once_and_ends_with_the_generic_implementation(engine
     assert names[-1] == ("cpu:ref" if engine.kind == "cpu" else f"{engine.kind}:generic")
 
 
+def test_the_kernel_family_is_that_of_the_best_matmul(engine):
+    best = W8A8.pd(engine, SHAPE).impl.partition(":")[2]
+    is_own = engine.kind == "cpu" or best.startswith("sm")
+    assert engine.kernel_family == (best if is_own else "portable")
+
+
 def test_each_implementation_passed_over_has_its_reason(engine):
     takers = {pd.impl for pd in every(W8A8.pd(engine, SHAPE))}
     odd = every(ODD.pd(engine, SHAPE))

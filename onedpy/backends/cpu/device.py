@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from onedpy.errors import BackendError, InvalidArgument
+from onedpy.jit import amx, isa
 from onedpy.memory import dlpack, scratchpad
 from onedpy.memory.buffer import Buffer
 from onedpy.memory.dtypes import Array
@@ -66,6 +67,11 @@ class CpuDevice(Device):
             raise BackendError(f"there is no cpu engine {index}: all cores are engine 0")
         super().__init__(index)
         self.name = f"{platform.machine()} CPU"
+
+    @property
+    def kernel_family(self) -> str:
+        """Every processor has the same list, and its instruction sets decide what declines."""
+        return "amx" if amx.is_present() and amx.is_permitted() else isa.available()[0].name
 
     def allocate(self, size: int, *, zeroed: bool = True) -> Buffer:
         try:

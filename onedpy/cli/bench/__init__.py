@@ -22,7 +22,7 @@ from onedpy.cli.bench.report import Report
 from onedpy.cli.bench.runner import is_timed, run_case, stream_for
 from onedpy.cli.bench.table import Table
 from onedpy.cli.bench.words import BadInput, Lists
-from onedpy.cli.bench.workers import run_in_workers
+from onedpy.cli.bench.workers import costliest_first, run_in_workers
 
 _USAGE = "onedpy bench --DRIVER [--engine=KIND] [--mode=C|P] FLAGS PROBLEM..."
 _DESCRIPTION = """\
@@ -90,7 +90,7 @@ def _run(options: argparse.Namespace, words: Sequence[str]) -> bool:
         report = Report(total, quiet=options.quiet, verbose=options.verbose > 0, table=table)
         stack.callback(report.close)
         if is_parallel:
-            outcomes = run_in_workers(chosen, options.jobs, report.announce)
+            outcomes = run_in_workers(costliest_first(chosen), options.jobs, report.announce)
             for outcome in stack.enter_context(contextlib.closing(outcomes)):
                 report.add(outcome)
         else:

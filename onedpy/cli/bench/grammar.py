@@ -122,6 +122,12 @@ def mode(text: str) -> str:
     return _choice(text.upper(), ("C", "P", "CP", "PC", "F", "R", "I", "L"))
 
 
+def cold_cache(text: str) -> str:
+    if text == "custom" or "+" in text:
+        raise Unsupported(f"--cold-cache={text}")
+    return _choice(text, ("none", "wei", "all"))
+
+
 def tag(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z]\w*", text):
         raise ValueError(f"'{text}' is not a format tag")

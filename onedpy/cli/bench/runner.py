@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 import onedpy as od
+from onedpy.cli.bench import timing
 from onedpy.cli.bench.check import Mismatch, check, poison
 from onedpy.cli.bench.describe import describe
 from onedpy.cli.bench.fill import Values
@@ -16,9 +17,6 @@ from onedpy.cli.bench.grammar import LeftOut, Skip, Unsupported
 from onedpy.cli.bench.problem import Problem
 
 _HOST_BYTES_PER_ELEMENT = 32  # the data, its float64 copy and the reference's temporaries
-_FAST_MODE_MS = 10
-_ROUND_SECONDS = 2e-3  # long enough to hide the wait that ends a round
-_FEWEST_ROUNDS = 3
 
 
 class Status(Enum):
@@ -37,12 +35,14 @@ class Outcome:
     status: Status = Status.PASSED
     reason: str = ""
     impl: str = ""
+    takers: list[str] = field(default_factory=list)  # every implementation, from `survey_case`
     seconds: float = 0.0  # of the whole case, with its check
     create_seconds: float = 0.0
     rounds: list[float] = field(default_factory=list)  # seconds per execution
     operations: int = 0
     bytes_moved: int = 0
     engine_broken: bool = False
+    timed_out: bool = False
     is_left_out: bool = False  # unimplemented on purpose
 
     @property
@@ -81,10 +81,19 @@ def cost(case: Case) -> int:
 
 
 def run_case(case: Case) -> Outcome:
+    return _attempt(_run, case)
+
+
+def survey_case(case: Case) -> Outcome:
+    """Find the implementations that take a case, best first. Nothing is compiled or run."""
+    return _attempt(_survey, case)
+
+
+def _attempt(action: Callable[[Case, Outcome], None], case: Case) -> Outcome:
     outcome = Outcome(case)
     start = time.perf_counter()
     try:
-        _run(case, outcome)
+        action(case, outcome)
     except Skip as reason:
         outcome.status, outcome.reason = Status.SKIPPED, str(reason)
     except (Unsupported, od.Unimplemented) as reason:
@@ -99,6 +108,13 @@ def run_case(case: Case) -> Outcome:
         outcome.engine_broken = isinstance(error, od.BackendError)
     outcome.seconds = time.perf_counter() - start
     return outcome
+
+
+def _survey(case: Case, outcome: Outcome) -> None:
+    pd: od.PrimitiveDesc | None = describe(case.problem(), stream_for(*case["engine"]).engine)
+    while pd is not None:
+        outcome.takers.append(pd.impl)
+        pd = pd.next_impl()
 
 
 def _run(case: Case, outcome: Outcome) -> None:
@@ -123,11 +139,7 @@ def _run(case: Case, outcome: Outcome) -> None:
     memories = _memories(problem, descs, stream.engine, inputs)
     arguments = _arguments(problem, memories, inputs)
 
-    def execute(times: int = 1) -> None:
-        for _ in range(times):
-            primitive.execute(stream, arguments)
-        stream.wait()
-
+    execute = timing.Executions(primitive, stream, [arguments], case).run
     outputs = {name: memories[name] for name in problem.outputs}
     for _ in range(max(case["repeats-per-prb"], 1)):
         for name, memory in outputs.items():
@@ -139,7 +151,7 @@ def _run(case: Case, outcome: Outcome) -> None:
         elif not check(problem, inputs, outputs, execute):
             outcome.status, outcome.reason = Status.MISTRUSTED, "nearly every result is zero"
     if is_timed(case):
-        outcome.rounds = _time(execute, case)
+        outcome.rounds = timing.measure(primitive, stream, arguments, case)
         outcome.operations = problem.operations
         bits = sum(tensor.elements * tensor.format.bits for tensor in problem.tensors.values())
         dst = problem.tensors["dst"]
@@ -217,21 +229,3 @@ def _arguments(
             value = inputs[name].numbers.item()
             arguments[name] = int(value) if name.endswith("zero_points") else value
     return arguments
-
-
-def _time(execute: Callable[[int], None], case: Case) -> list[float]:
-    """Seconds per execution in each round. A round is many executions and one wait."""
-
-    def one_round(times: int) -> float:
-        start = time.perf_counter()
-        execute(times)
-        return (time.perf_counter() - start) / times
-
-    if fixed := case["fix-times-per-prb"]:
-        return [one_round(fixed)]
-    limit_ms = _FAST_MODE_MS if case["mode"] == "F" else case["max-ms-per-prb"]
-    deadline = time.perf_counter() + limit_ms / 1e3
-    rounds = [one_round(1)]
-    while len(rounds) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
-        rounds.append(one_round(1 + int(_ROUND_SECONDS / rounds[-1])))
-    return rounds[1:]

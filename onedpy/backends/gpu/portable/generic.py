@@ -18,6 +18,7 @@ class Generated(Implementation[KernelDevice, P]):
     """A reorder follows the kernels if they cannot write dst themselves."""
 
     name = "generic"
+    family = "portable"
     is_generic = True
 
     def writes_dst(self, problem: P) -> bool:
