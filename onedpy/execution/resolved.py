@@ -95,6 +95,7 @@ class ResolvedOperation:
             with contextlib.suppress(Decline):
                 own = Scratchpad()
                 special = schedule(specialist, problem, own)
+                require(specialist.rank(problem) is Rank.FIRST, "it is slower at this shape")
                 require(own.size <= scratch.size, "a larger shape could book less scratch")
                 return Schedule(special, own)
         return Schedule(steps, scratch)

@@ -19,6 +19,10 @@ def layer(types, group=None, scales=None, zero_points=None, **options):
     return Matmul(types, scales=weights(scales), zero_points=zeros, **options)
 
 
+def is_on_a_cpu(engine):
+    return engine.kind == "sycl" and engine.device.native.is_cpu
+
+
 W4A16 = layer("bf16:u4:f32", 128, "bf16", "u4", bias=Param(-1), post_ops=[Eltwise("relu")])
 LAYERS = {
     "w4a16": W4A16,
@@ -71,9 +75,11 @@ def test_an_infinite_src_stays_infinite_where_k_ends_early(engine):
     check(engine, Matmul("f32:s8:f32"), "1x32:32x8", data=data, expect=np.inf, impl="gemv")
 
 
-@pytest.mark.parametrize(("m", "is_gemv"), [(1, True), (16, True), (17, False)])
+@pytest.mark.parametrize(("m", "is_gemv"), [(1, True), (4, True), (16, True), (17, False)])
 def test_a_runtime_m_takes_it_for_a_few_rows_only(engine, m, is_gemv):
-    case, shape = LAYERS["f32_src"].but(layouts="ab:any:ab", runtime="M"), f"{m}x96:96x32"
+    if is_on_a_cpu(engine):
+        is_gemv = m <= 4
+    case, shape = LAYERS["f32_src"].but(layouts="ab:ba:ab", runtime="M"), f"{m}x96:96x32"
     trial = Trial(engine, case, shape)
     pd, src = trial.pd(), od.MemoryDesc((m, 96), "f32")
     trial.run(pd)
@@ -84,6 +90,24 @@ def test_a_runtime_m_takes_it_for_a_few_rows_only(engine, m, is_gemv):
 
     assert runs_gemv(pd.resolved) == is_gemv
     assert not runs_gemv(trial.pd("generic").resolved)
+
+
+@pytest.mark.engines("hip", "sycl")
+@pytest.mark.parametrize(
+    ("case", "shape", "on_a_gpu", "on_a_cpu"),
+    [
+        (W4A16.but(layouts="ab:any:ab"), "4x256:256x64", "gemv", "gemv"),
+        (W4A16.but(layouts="ab:any:ab"), "8x256:256x64", "gemv", "panels"),
+        (W4A16, "1x256:256x64", "gemv", "panels"),
+        (Matmul("s8:s8:s32", "ab:ba:ab"), "2x256:256x64", "gemv", "gemv"),
+        (GroupedMatmul("bf16:bf16:bf16", "ab:any:ab"), "8x256:4x256x64", "gemv", "gemv"),
+        (GroupedMatmul("bf16:s4:bf16", "ab:any:ab"), "64x256:4x256x64", "gemv", "panels"),
+        (GroupedMatmul("bf16:s4:bf16", "ab:any:ab"), "65x256:4x256x64", "tiled", "panels"),
+    ],
+)
+def test_it_goes_first_where_it_is_faster(engine, case, shape, on_a_gpu, on_a_cpu):
+    expected = on_a_cpu if is_on_a_cpu(engine) else on_a_gpu
+    assert case.pd(engine, shape).impl == f"{engine.kind}:{expected}"
 
 
 def test_creation_compiles_it_for_every_few_rows_of_experts(engine, monkeypatch):

@@ -24,6 +24,11 @@ typedef uint4 u32x4;
 #define BARRIER() __syncthreads()
 #define SHUFFLE_XOR(value, lanes) __shfl_xor(value, lanes, WAVE)
 
+#if defined(__gfx908__) || defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
+#define NATIVE_DOT
+FUNCTION int dot_s8x4(int a, int b, int sum) { return __builtin_amdgcn_sdot4(a, b, sum, false); }
+#endif
+
 // Only f16 converts the same way on every card: the fp8 instructions are fnuz on some, OCP on
 // others, and absent from the rest.
 #define NATIVE_F16

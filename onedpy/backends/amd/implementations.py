@@ -13,6 +13,7 @@ from onedpy.backends.amd.vendor import VendorLibrary
 from onedpy.backends.gpu.portable.gemv import GemvMatmul
 from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
+from onedpy.backends.gpu.portable.tiled import TiledMatmul
 from onedpy.backends.routed import Routed
 
 
@@ -20,7 +21,7 @@ def open_device(index: int) -> HipDevice:
     device = HipDevice(index)
     # Every library is opened now, since opening one later could end a graph capture.
     device.libraries = {kind: _open(kind, device) for kind in (Hipblaslt, Rocblas, Miopen)}
-    matmuls = GemvMatmul, HipblasltMatmul, RocblasMatmul, GenericMatmul
+    matmuls = GemvMatmul, HipblasltMatmul, RocblasMatmul, TiledMatmul, GenericMatmul
     device.implementation_lists = {
         **PORTABLE,
         "matmul": matmuls,

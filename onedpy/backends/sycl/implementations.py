@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from onedpy.backends.gpu.portable.gemv import StandaloneGemvMatmul
 from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
+from onedpy.backends.gpu.portable.tiled import TiledMatmul
 from onedpy.backends.routed import Routed
 from onedpy.backends.sycl.device import SyclDevice
+from onedpy.backends.sycl.gemv import SyclGemvMatmul
 from onedpy.backends.sycl.panels import PanelMatmul
 
 
 def open_device(index: int) -> SyclDevice:
     device = SyclDevice(index)
-    matmuls = StandaloneGemvMatmul, PanelMatmul, GenericMatmul
+    matmuls = SyclGemvMatmul, PanelMatmul, TiledMatmul, GenericMatmul
     device.implementation_lists = {
         **PORTABLE,
         "matmul": matmuls,

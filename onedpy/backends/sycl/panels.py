@@ -14,7 +14,7 @@ from onedpy.backends.gpu.portable.matmul import (
     tiled,
 )
 from onedpy.backends.sycl.device import SyclDevice
-from onedpy.execution.implementation import Decline, Step, require
+from onedpy.execution.implementation import Decline, Rank, Step, require
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives.problem import Matmul
 
@@ -27,6 +27,10 @@ BLOCKINGS = ((192, 128, 256), (96, 64, 256), (96, 64, 128), (48, 64, 64), (48, 3
 BYTES = {"int": 4, "float": 4, "i64": 8, "double": 8}
 
 
+def suits_panels(device: SyclDevice) -> bool:
+    return bool(device.native.is_cpu) and device.lanes in ROWS_BY_LANES
+
+
 class PanelMatmul(GenericMatmul):
     name = "panels"
     is_generic = False
@@ -34,8 +38,10 @@ class PanelMatmul(GenericMatmul):
 
     def __init__(self, device: SyclDevice, problem: Matmul) -> None:
         super().__init__(device, problem)
-        require(device.native.is_cpu, "the device is not a CPU")
-        require(device.lanes in ROWS_BY_LANES, "the CPU has neither AVX2 nor AVX-512")
+        require(suits_panels(device), "the device is not a CPU with AVX2 or AVX-512")
+
+    def rank(self, problem: Matmul) -> Rank:
+        return Rank.FIRST
 
     def kernels(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
         builder = KernelBuilder(self.device, problem)

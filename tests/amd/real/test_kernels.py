@@ -17,6 +17,7 @@ from onedpy.backends.gpu.device import KernelDevice
 from onedpy.backends.gpu.portable.gemv import GemvMatmul
 from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
+from onedpy.backends.gpu.portable.tiled import TiledMatmul
 from onedpy.primitives.formulas import ELTWISE, INTERNAL
 from tests.amd.cases import BOTH, MX
 from tests.support import (
@@ -92,6 +93,7 @@ def compile_for(arch, source):
     # In the kernel's metadata, which is MessagePack, a small integer is its own byte.
     wavefront = re.search(rb"\.wavefront_size(.)", image, re.DOTALL)[1][0]
     assert source.startswith(f"#define WAVE {wavefront}\n")
+    return image
 
 
 class Compiler(KernelDevice):
@@ -111,7 +113,7 @@ class Compiler(KernelDevice):
         self.count += 1
 
     def implementations(self, kind):
-        return (PORTABLE | {"matmul": (GemvMatmul, GenericMatmul)})[kind]
+        return (PORTABLE | {"matmul": (GemvMatmul, TiledMatmul, GenericMatmul)})[kind]
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
@@ -121,6 +123,18 @@ def test_each_kind_of_kernel(hip, arch, case):
     engine.device = Compiler(arch)
     case.pd(engine, SHAPES[type(case)]).create()
     assert engine.device.count
+
+
+@pytest.mark.parametrize("types", ["s8:s8:bf16", "bf16:u4:bf16", "f32:f32:f32"])
+@pytest.mark.parametrize("arch", MACHINES)
+def test_both_tiles_for_experts_keep_everything_in_registers(hip, arch, types, monkeypatch):
+    engine, images = object.__new__(od.Engine), []
+    engine.device = Compiler(arch)
+    monkeypatch.setattr(
+        engine.device, "compile", lambda s: images.append(compile_for(arch, s.text))
+    )
+    GroupedMatmul(types, "ab:any:ab", runtime="M").pd(engine, "9x256:4x256x40", "tiled").create()
+    assert [b".private_segment_fixed_size\0" in image for image in images] == [True, True]
 
 
 def kept_sources():

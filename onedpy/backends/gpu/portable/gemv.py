@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from onedpy.backends.gpu.device import KernelDevice
 from onedpy.backends.gpu.portable.builder import (
@@ -11,11 +11,10 @@ from onedpy.backends.gpu.portable.builder import (
     KernelBuilder,
     kernel_source,
     power_of_two_for,
-    variables,
 )
 from onedpy.backends.gpu.portable.generic import Generated
 from onedpy.backends.gpu.portable.matmul import EXACT_IN_FLOAT, Tiling, tiled
-from onedpy.backends.gpu.printer import Expr
+from onedpy.backends.gpu.portable.patches import Patch, fits, reading
 from onedpy.execution.implementation import Decline, Step, require
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.layout import RUNTIME, ceil_div
@@ -38,15 +37,6 @@ PATCH_BITS = 512
 STAGED_DEPTH = 64
 """Shared memory holds this much of src for each thread of a team, over all a tile's rows."""
 COLUMNS_ALONG_K, COLUMNS_ALONG_N = 4, 8
-
-
-class Patch(NamedTuple):
-    """The weights that a thread multiplies in one step."""
-
-    depth: int
-    columns: int
-    is_along_k: bool
-    """Whether its vectors run along K."""
 
 
 class GemvMatmul(Generated[Matmul]):
@@ -83,8 +73,7 @@ class GemvMatmul(Generated[Matmul]):
 
     def kernels(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
         src, weights = problem.inputs
-        rows = ceil_div(problem.m, problem.batch[0]) if problem.offsets else problem.m
-        most = _most_rows(problem)
+        rows, most = rows_of_a_matrix(problem), _most_rows(problem)
         require(rows <= most, f"a matrix has more than {most} rows")
         tile_rows = power_of_two_for(rows, TILE_ROWS[-1])
         patch = _patch(problem, tile_rows)
@@ -93,9 +82,7 @@ class GemvMatmul(Generated[Matmul]):
             is_exact = patch.depth * largest <= EXACT_IN_FLOAT and problem.centred_fits_s32
             require(is_exact, "integer sums could be too large for it to keep exact")
 
-        builder = KernelBuilder(self.device, problem)
-        index = [*variables("b", len(problem.batch)), *map(Expr, "kn")]
-        load, dtype = builder.loader(index, "float"), weights.dtype
+        builder, dtype = KernelBuilder(self.device, problem), weights.dtype
         constants: dict[str, object] = {
             "TEAMS": TEAMS,
             "DEPTH": patch.depth,
@@ -107,22 +94,15 @@ class GemvMatmul(Generated[Matmul]):
         }
         if dtype.is_integer:
             constants["BIAS"] = -int(dtype.min)
-        substitutions = {
-            "data": builder.pointer(weights.data),
-            "offset": builder.broadcast_offset(weights.data, index),
-            "scale": load(weights.scales) if weights.scales else 1,
-            "zero": load(weights.zero_points) if weights.zero_points else 0,
-            "one": builder.size("one", 1),
-        }
+        substitutions = reading(builder, weights, "kn", "float") | {"one": builder.size("one", 1)}
         template, columns = kernel_source("gemv.c"), TEAMS * patch.columns
         tiling = Tiling(self.name, template, tile_rows, columns, THREADS, constants, substitutions)
         return [tiled(builder, problem, tiling, "float")]
 
 
-class StandaloneGemvMatmul(GemvMatmul):
-    """An engine that has no vendor's library gives this kernel 16-bit weights too."""
-
-    widest_weights = 16
+def rows_of_a_matrix(problem: Matmul) -> int:
+    """M, or the rows of the average expert."""
+    return ceil_div(problem.m, problem.batch[0]) if problem.offsets else problem.m
 
 
 def _most_rows(problem: Matmul) -> int:
@@ -136,23 +116,10 @@ def _most_rows(problem: Matmul) -> int:
 def _patch(problem: Matmul, tile_rows: int) -> Patch:
     """The deepest patch that is whole vectors, and has one scale and zero point for each column."""
     weights = problem.weights
-    parameters = filter(None, (weights.scales, weights.zero_points))
-    lengths = [problem.k, *(o.group(-2) for o in parameters if o.varies(-2))]
     for columns, is_along_k in (COLUMNS_ALONG_K, True), (COLUMNS_ALONG_N, False):
         most = min(PATCH_BITS // (columns * weights.dtype.bits), STAGED_DEPTH // tile_rows)
         for depth in DEPTHS:
-            if depth > max(most, DEPTHS[-1]) or any(length % depth for length in lengths):
-                continue
-            if _has_vectors(weights.desc, *((-2, depth) if is_along_k else (-1, columns))):
-                return Patch(depth, columns, is_along_k)
+            patch = Patch(depth, columns, is_along_k)
+            if depth <= max(most, DEPTHS[-1]) and fits(patch, weights):
+                return patch
     raise Decline(f"the weights, or their groups, are not whole vectors of {DEPTHS[-1]}")
-
-
-def _has_vectors(desc: MemoryDesc, axis: int, length: int) -> bool:
-    """Whether the tensor consists of aligned runs of so many neighbours along an axis."""
-    factors = [list(a.factors(extent)) for a, extent in zip(desc.axes, desc.dims, strict=True)]
-    if desc.dims[axis] % length:
-        return False
-    size, stride = factors[axis].pop(0)
-    others = (factor.stride for each in factors for factor in each)
-    return stride == 1 and all(step % length == 0 for step in (size, *others))

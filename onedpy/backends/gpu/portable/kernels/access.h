@@ -62,6 +62,8 @@ FUNCTION void store_vector(const u32* words, int at, int bits, GLOBAL u8* p, ind
   }
 }
 
+FUNCTION index_t lesser(index_t a, index_t b) { return a < b ? a : b; }
+
 // Where an expert's rows end, given where they begin: never before that, nor past the last row.
 FUNCTION index_t expert_end(GLOBAL const u8* offsets, index_t expert, index_t begin, index_t rows) {
   const i64 end = decode_s32(load_32(offsets, expert));

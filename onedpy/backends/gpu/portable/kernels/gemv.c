@@ -18,8 +18,6 @@
 #define SRC_WORDS (TILE_M * TEAM * PITCH)
 #define SUM_WORDS (WAVES * TILE_M * TILE_N)
 
-FUNCTION index_t lesser(index_t a, index_t b) { return a < b ? a : b; }
-
 // Returns the weight at bit `at` of a patch, less its zero point. The compiler cannot see that
 // `one` is 1, so it keeps its multiples in registers, and masks and merges in one instruction.
 FUNCTION float widen(const u32* words, int at, u32 one, float zero) {

@@ -6,7 +6,7 @@
 //   KERNEL(name), FUNCTION, UNROLL, GLOBAL, SHARED, SHARED_POINTER
 //   THREAD_ID, BLOCK_ID, BARRIER()
 // and, where the hardware has them, WAVE with SHUFFLE_XOR(value, lanes) and WARP_MAX(word), and its
-// own conversions under NATIVE_ROUND, NATIVE_F16, NATIVE_BF16 and NATIVE_F8.
+// own instructions under NATIVE_ROUND, NATIVE_DOT, NATIVE_F16, NATIVE_BF16 and NATIVE_F8.
 
 #ifndef SIZE
 #define SIZE i64  // The type of a size parameter. Its slot in a launch is always 64 bits.
@@ -54,6 +54,14 @@ FUNCTION u32 encode_s8(int x) { return (u32)saturate_int(x, -128, 127) & 0xff; }
 FUNCTION u32 encode_u8(int x) { return (u32)saturate_int(x, 0, 255); }
 FUNCTION u32 encode_s4(int x) { return (u32)saturate_int(x, -8, 7) & 0xf; }
 FUNCTION u32 encode_u4(int x) { return (u32)saturate_int(x, 0, 15); }
+
+#ifndef NATIVE_DOT
+// Adds to `sum` the products of the four s8 in one word with those in another.
+FUNCTION int dot_s8x4(int a, int b, int sum) {
+  UNROLL for (int at = 0; at < 32; at += 8) sum += decode_s8(a >> at) * decode_s8(b >> at);
+  return sum;
+}
+#endif
 
 // Narrow floats, described by the width of their mantissa and the bias of their exponent.
 
