@@ -1,7 +1,7 @@
 """Fits the cost model to the timings of `benchmarks.nvidia.tilings`. It needs no GPU.
 
-It prints the constants for `sm90/architecture.py`. Every third shape is held out of the fit, and a
-choice is judged by its measured time over that of the fastest of all the tilings.
+It prints the constants for the family's `architecture.py`. Every third shape is held out of the
+fit, and a choice is judged by its measured time over that of the fastest of all the tilings.
 """
 
 import argparse
@@ -14,14 +14,16 @@ from scipy.optimize import least_squares
 from scipy.special import softmax
 
 import onedpy as od
-from benchmarks.nvidia.problems import LAYERS, TIMINGS, load
+from benchmarks.nvidia.problems import LAYERS, load, timings_file
 from onedpy.backends.gpu.gemm.architecture import CostParameters, MmaCost
 from onedpy.backends.gpu.gemm.cost import cycles
 from onedpy.backends.gpu.gemm.mainloop import select_mainloop
 from onedpy.backends.gpu.gemm.planner import Planner
 from onedpy.backends.gpu.gemm.tiling import GemmShape
+from onedpy.backends.nvidia.sm80.architecture import FITTED
 from onedpy.backends.nvidia.sm90.architecture import H100
 
+ARCHITECTURES = {"sm90": H100, "sm80": FITTED}
 CYCLES_PER_US = 1755
 HELD_OUT = 3
 CONTENDER = 1.6
@@ -57,7 +59,7 @@ class Model:
     """The cost model with some constants."""
 
     def __init__(self, mainloops, costs, sms):
-        arch, self.sms = replace(H100, costs=costs), sms
+        arch, self.sms = replace(next(iter(mainloops.values())).arch, costs=costs), sms
         self.tilings = {
             layer: {str(t): t for t in arch.tilings(replace(mainloop, arch=arch))}
             for layer, mainloop in mainloops.items()
@@ -79,9 +81,9 @@ class Model:
         return problem.times[str(chosen)] / min(problem.times.values())
 
 
-def mainloop_of(layer):
+def mainloop_of(arch, layer):
     pd = layer.pd(od.Engine("cpu"), 256, 256, 256)
-    return select_mainloop(H100, pd.resolved.nominal_problem)
+    return select_mainloop(arch, pd.resolved.nominal_problem)
 
 
 def flattened(costs):
@@ -89,18 +91,18 @@ def flattened(costs):
     return np.array([*(x for cost in mma.values() for x in cost), *others])
 
 
-def unflattened(values):
-    values, (_, *names) = iter(map(float, values)), asdict(H100.costs)
-    mma = {name: MmaCost(*(next(values) for _ in MmaCost._fields)) for name in H100.costs.mma}
+def unflattened(values, like):
+    values, (_, *names) = iter(map(float, values)), asdict(like)
+    mma = {name: MmaCost(*(next(values) for _ in MmaCost._fields)) for name in like.mma}
     return CostParameters(mma=mma, **dict(zip(names, values, strict=True)))
 
 
-def fit(problems, mainloops, sms):
+def fit(costs, problems, mainloops, sms):
     """The unknowns are the logarithms of the constants' changes, which keeps them positive."""
-    start = flattened(H100.costs)
+    start = flattened(costs)
 
     def residuals(changes):
-        model = Model(mainloops, unflattened(start * np.exp(changes)), sms)
+        model = Model(mainloops, unflattened(start * np.exp(changes), costs), sms)
         found = [PRIOR_WEIGHT * changes]
         for problem in problems:
             errors = model.errors(problem)
@@ -111,7 +113,7 @@ def fit(problems, mainloops, sms):
 
     options = {"loss": "soft_l1", "f_scale": TYPICAL_ERROR, "max_nfev": EVALUATIONS}
     changes = least_squares(residuals, np.zeros(len(start)), **options).x
-    return unflattened(f"{value:.3g}" for value in start * np.exp(changes))
+    return unflattened((f"{value:.3g}" for value in start * np.exp(changes)), costs)
 
 
 def report(title, model, problems):
@@ -128,17 +130,20 @@ def report(title, model, problems):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("file", type=Path, nargs="?", default=TIMINGS, help="the timings")
-    sms, timings = load(parser.parse_args().file)
-    mainloops = {name: mainloop_of(layer) for name, layer in LAYERS.items()}
+    parser.add_argument("family", choices=ARCHITECTURES)
+    parser.add_argument("file", type=Path, nargs="?", help="the timings")
+    options = parser.parse_args()
+    arch = ARCHITECTURES[options.family]
+    sms, timings = load(options.file or timings_file(options.family))
+    mainloops = {name: mainloop_of(arch, layer) for name, layer in LAYERS.items()}
     problems = [
         Problem(name, GemmShape(*dims, LAYERS[name].experts or 1, bool(LAYERS[name].experts)), us)
         for name, dims, us in timings
     ]
     held_out = problems[1::HELD_OUT]
     fitted = [problem for problem in problems if problem not in held_out]
-    report("The present constants, held out", Model(mainloops, H100.costs, sms), held_out)
-    costs = fit(fitted, mainloops, sms)
+    report("The present constants, held out", Model(mainloops, arch.costs, sms), held_out)
+    costs = fit(arch.costs, fitted, mainloops, sms)
     report("The new constants, fitted", Model(mainloops, costs, sms), fitted)
     report("The new constants, held out", Model(mainloops, costs, sms), held_out)
     print(costs)

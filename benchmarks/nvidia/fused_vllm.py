@@ -51,13 +51,22 @@ def machete(run):
 
 def marlin(run):
     """It takes each 64 columns' scales as an 8 × 8 matrix, transposed."""
-    ops, (_, n, k) = operators(), run.shape
-    packed = ops.gptq_marlin_repack(_words(run.stored["weights"] ^ SIGN_BITS).contiguous(), k, n, 4)
-    scales = run.stored["weights_scales"].view(-1, 8, 8).mT.reshape(-1, n)
+    ops, (m, n, k) = operators(), run.shape
+    codes = _words(run.stored["weights"] ^ SIGN_BITS).contiguous()
     locks = torch.zeros(run.stream.engine.device.multiprocessors, dtype=torch.int32, device="cuda")
-    call = partial(ops.marlin_gemm, run.stored["src"], torch.zeros_like(run.dst))
-    rest = None, None, locks, BIASED_U4, *run.shape, False, True, False
-    return [partial(call, w, None, s, *rest) for w, s in rotated_with(packed, scales)]
+    known = {"size_m": m, "size_n": n, "size_k": k, "num_bits": 4, "b_type_id": BIASED_U4}
+    known |= {"a": run.stored["src"], "c_or_none": torch.zeros_like(run.dst), "workspace": locks}
+    known |= {"perm": locks[:0], "is_k_full": True, "use_fp32_reduce": True}
+    known |= dict.fromkeys(("is_a_8bit", "use_atomic_add", "is_zp_float"), False)
+    packed = _by_name(ops.gptq_marlin_repack, known | {"b_q_weight": codes})()
+    scales = run.stored["weights_scales"].view(-1, 8, 8).mT.reshape(-1, n)
+    copies = ({"b_q_weight": w, "b_scales": s} for w, s in rotated_with(packed, scales))
+    return [_by_name(ops.marlin_gemm, known | copy) for copy in copies]
+
+
+def _by_name(operator, values):
+    """Marlin's parameters differ between releases. Those that `values` lacks are None."""
+    return partial(operator, *(values.get(a.name) for a in operator.default._schema.arguments))
 
 
 def _words(pairs):

@@ -9,12 +9,16 @@ from pathlib import Path
 from benchmarks.nvidia import schemes
 from benchmarks.nvidia.layers import Layer
 
-TIMINGS = Path(__file__).with_name("tilings.json")
+FAMILIES = "sm90", "sm80"
 SHAPES_PER_LAYER = 24
 ROWS, COLUMNS, DEPTHS = (1, 4096), (1024, 16384), (1024, 12288)
 EXPERTS, EXPERT_ROWS, EXPERT_SIDES = 32, (4, 16384), (768, 3072)
 MAX_PRODUCTS = 1 << 36
 ALIGNMENT = 128
+
+
+def timings_file(family):
+    return Path(__file__).with_name(f"tilings_{family}.json")
 
 
 def routed(layer):

@@ -39,7 +39,7 @@ _tensor_calls = GuardedCalls()
 
 def call(request: Request, given: dict[str, Any]) -> Sequence[Any]:
     """The results of a request, for arguments by their names in the primitive."""
-    torch = arrays.loaded_torch(next(iter(given.values())))
+    torch = arrays.loaded_torch()
     if torch is not None and (torch.compiler.is_dynamo_compiling() or arrays.is_traced(torch)):
         from onedpy.functional import torch_op
 

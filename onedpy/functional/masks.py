@@ -19,7 +19,7 @@ INTEGER_MASK = "mask is of integers: give booleans to keep keys, or floats to ad
 
 def additive(mask: Any) -> Any:
     """A mask of booleans as 0 where it is true and −∞ elsewhere. Any other stays as it is."""
-    if (torch := arrays.loaded_torch(mask)) is not None and isinstance(mask, torch.Tensor):
+    if (torch := arrays.loaded_torch()) is not None and isinstance(mask, torch.Tensor):
         return torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask
     if isinstance(mask, (list, tuple)):
         numbers = arrays.host_numbers(mask)
@@ -29,13 +29,15 @@ def additive(mask: Any) -> Any:
     if not (_is_like_numpys(mask) and mask.dtype == bool):
         return mask
     arrays.require_unmasked(mask)
-    library = "cupy" if arrays.is_cupy(mask) else "jax.numpy" if arrays.is_jax(mask) else "numpy"
-    return sys.modules[library].where(mask, np.float32(0), np.float32(-np.inf))
+    library: Any = np
+    if not isinstance(mask, np.ndarray):
+        library = sys.modules["cupy" if arrays.is_cupy(mask) else "jax.numpy"]
+    return library.where(mask, np.float32(0), np.float32(-np.inf))
 
 
 def narrow_lengths(lengths: Any) -> Any:
     """Lengths of 64 bits as s32. Kernels clamp them in any case, so none is lost."""
-    if (torch := arrays.loaded_torch(lengths)) is not None and isinstance(lengths, torch.Tensor):
+    if (torch := arrays.loaded_torch()) is not None and isinstance(lengths, torch.Tensor):
         return lengths.clamp(0, MAX_LENGTH).int() if lengths.dtype == torch.int64 else lengths
     if _is_like_numpys(lengths) and lengths.dtype == np.int64:
         return lengths.clip(0, MAX_LENGTH).astype(np.int32)
@@ -43,4 +45,7 @@ def narrow_lengths(lengths: Any) -> Any:
 
 
 def _is_like_numpys(value: object) -> bool:
+    """Code that torch.compile traces passes nothing that gets as far as `sys.modules`."""
+    if not hasattr(value, "dtype"):
+        return False
     return isinstance(value, np.ndarray) or arrays.is_cupy(value) or arrays.is_jax(value)

@@ -149,16 +149,22 @@ class View(NamedTuple):
         ).view(dtype)
 
 
-def loaded_torch(hint: object) -> Any:
-    """PyTorch, or None if nothing has imported it. Code that torch.compile traces asks for it so.
+def _has_torch() -> bool:
+    return sys.modules.get("torch") is not None
 
-    That tracer fails on `sys.modules` while another thread imports, which a tensor `hint` avoids.
-    """
-    if hasattr(hint, "__torch_function__"):
-        import torch
 
-        return torch
-    return sys.modules.get("torch")
+# torch.compile fails on `sys.modules` if anything is imported while it reads that. This is the mark
+# of `torch.compiler.assume_constant_result`, so it calls the function instead of tracing it.
+_has_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def loaded_torch() -> Any:
+    """PyTorch, or None if nothing has imported it. Code that torch.compile traces asks so."""
+    if not _has_torch():
+        return None
+    import torch
+
+    return torch
 
 
 def is_tensor(value: object) -> bool:
@@ -242,7 +248,7 @@ def span_of(tensor: Any) -> int:
 
 
 def require_no_derivative(tensor: Any) -> None:
-    torch = loaded_torch(tensor)
+    torch = loaded_torch()
     if tensor.requires_grad and torch.is_grad_enabled():
         raise InvalidArgument(
             "onedpy computes no gradients: detach the tensor, or use torch.no_grad()"

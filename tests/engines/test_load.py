@@ -218,7 +218,8 @@ def entries(cache):
 def test_every_m_costs_a_handful_of_compilations_and_a_new_process_none(engine, tmp_path):
     run_layer(engine, EVERY_M, ONEDPY_CACHE_DIR=str(tmp_path))
     compiled = entries(tmp_path)
-    assert 0 < len(compiled) <= HANDFUL
+    kinds = 2 if engine.kernel_family == "amx" else 1  # A few rows take the vector kernels instead.
+    assert 0 < len(compiled) <= kinds * HANDFUL
     run_layer(engine, EVERY_M, ONEDPY_CACHE_DIR=str(tmp_path))
     assert entries(tmp_path) == compiled
 

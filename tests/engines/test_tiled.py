@@ -6,7 +6,7 @@ import pytest
 import onedpy as od
 from tests.support import Eltwise, Gaps, GroupedMatmul, Matmul, Param, Trial, check
 
-pytestmark = pytest.mark.engines("hip", "sycl")
+pytestmark = pytest.mark.engines("cuda", "hip", "sycl")
 
 # K ends within a tile, and so does N. The experts end within, at and just past the edge of a tile.
 SHORT, TALL = "150x160:5x160x136", "170x104:2x104x136"

@@ -83,6 +83,10 @@ def test_another_thread_may_import_during_a_compilation(randn, monkeypatch):
     def attend(x, lengths):
         return od.softmax(od.attention(x, x, x, x[0, 0, :, 0] > 0, key_lengths=lengths))
 
+    def round_trip(x):
+        """After the graph's break, it is traced with a `Memory` for its first argument."""
+        return od.dequantize(*od.quantize(x, "s4"))
+
     def import_more():
         for number in itertools.count():
             if done.wait(0.002):
@@ -95,9 +99,11 @@ def test_another_thread_may_import_during_a_compilation(randn, monkeypatch):
         pool.submit(import_more)
         try:
             got = torch.compile(attend, backend="eager", fullgraph=True)(x, lengths)
+            broken = torch.compile(round_trip, backend="eager")(x)
         finally:
             done.set()
     assert got.equal(attend(x, lengths))
+    assert broken.equal(round_trip(x))
 
 
 def test_a_tangent_is_never_dropped(randn):

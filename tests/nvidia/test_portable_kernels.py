@@ -9,6 +9,7 @@ from onedpy.backends.gpu.portable.box import bit_strides
 from onedpy.backends.gpu.portable.gemv import GemvMatmul
 from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
+from onedpy.backends.gpu.portable.tiled import TiledMatmul
 
 pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
 
@@ -68,6 +69,18 @@ def test_every_kernel_compiles(arch):
     od.matmul_pd(engine, MD((1, 512), "f16"), MD((512, 64), "u4"), MD((1, 64), "f16")).create()
     expected = ["reorder", "quantize", "amax", "amax", "reorder", "matmul", "gemv"]
     assert engine.device.built == expected
+
+
+@pytest.mark.parametrize("types", [("s8", "s8"), ("bf16", "bf16"), ("bf16", "u4")])
+def test_both_tiles_for_experts_compile_without_spills(types, monkeypatch):
+    engine = compiler("sm_75")
+    monkeypatch.setattr(engine.device, "implementations", lambda kind: [TiledMatmul])
+    strict = "--ptxas-options=--warn-on-local-memory-usage", "--ptxas-options=--warning-as-error"
+    monkeypatch.setattr(nvrtc, "NO_FMA", (*nvrtc.NO_FMA, *strict))
+    monkeypatch.setattr(nvrtc, "ALWAYS", [o for o in nvrtc.ALWAYS if o != "--disable-warnings"])
+    src, weights = MD((od.RUNTIME, 256), types[0]), MD((4, 256, 40), types[1], "any")
+    od.grouped_matmul_pd(engine, src, weights, MD((od.RUNTIME, 40), "bf16")).create()
+    assert engine.device.built == ["tiled", "tiled"]
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)

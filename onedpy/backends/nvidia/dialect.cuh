@@ -81,6 +81,12 @@ template <class T> const T* map_shared_rank(const T* pointer, int rank);
 #define NATIVE_ROUND
 FUNCTION int round_float(float x) { return __float2int_rn(x); }
 
+#define NATIVE_DOT
+FUNCTION int dot_s8x4(int a, int b, int sum) {
+  asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  return sum;
+}
+
 #define NATIVE_F16
 FUNCTION float decode_f16(u32 code) {
   float x;

@@ -9,6 +9,7 @@ from onedpy.backends.gpu.portable.gemv import GemvMatmul
 from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
 from onedpy.backends.gpu.portable.reorder import GenericReorder
+from onedpy.backends.gpu.portable.tiled import TiledMatmul
 from onedpy.backends.nvidia.cublaslt.library import describe_version
 from onedpy.backends.nvidia.cublaslt.matmul import CublasLtMatmul, ImmaMatmul
 from onedpy.backends.nvidia.cublaslt.transform import TransformReorder
@@ -30,7 +31,7 @@ def implementation_lists(capability: tuple[int, int]) -> dict[str, tuple[type[An
         attentions = HopperAttention, AmpereAttention
     elif capability >= AMPERE:
         matmuls, attentions = (AmpereMatmul, *libraries), (AmpereAttention,)
-    matmuls += (GenericMatmul,)
+    matmuls += TiledMatmul, GenericMatmul
     return {
         **PORTABLE,
         "matmul": matmuls,

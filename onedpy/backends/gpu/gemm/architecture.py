@@ -63,8 +63,10 @@ class CostParameters:
     """What a multicast cluster adds to the kernel's prologue."""
     tile: float
     """The fixed cost of each output tile."""
+    warp: float
+    """What it costs an SM to start a warp, if blocks are not persistent."""
     sliced_k: float
-    """What the sliced-K reduction adds to each output tile."""
+    """What each further slice of K adds to an output tile."""
     split_k: float
     """What each block of a split-K reduction adds to an output tile."""
     split_k_per_row: float
@@ -91,7 +93,7 @@ class Architecture(ABC):
     max_stages: int
 
     warpgroup_tile_n: int
-    """The columns of dst that one warpgroup computes."""
+    """The columns of dst that a warpgroup of four warps computes."""
     mma_k_bytes: int
     """The bytes of each row of src that one MMA instruction consumes."""
     swizzle_bytes: int

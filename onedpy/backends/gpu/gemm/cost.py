@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from onedpy.backends.gpu.gemm.mainloop import MainloopKind
-from onedpy.backends.gpu.gemm.tiling import GemmShape, Tiling
+from onedpy.backends.gpu.gemm.tiling import WARPGROUP_WARPS, GemmShape, Tiling
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import ceil_div, round_up
 
@@ -39,6 +39,7 @@ def cycles(tiling: Tiling, shape: GemmShape, sms: int) -> float:
     full_waves, tail = divmod(blocks, wave_size)
     mainloops = full_waves * wave(wave_size) + (tail and wave(tail))
     overhead = _overhead(tiling, rows, full_waves + bool(tail))
+    overhead += costs.warp * ceil_div(blocks, sms) * tiling.warpgroups * tiling.warps
     return mainloops + overhead - costs.early_pdl_trigger * tiling.early_pdl_trigger(shape, sms)
 
 
@@ -54,7 +55,7 @@ def _k_tile(tiling: Tiling, shape: GemmShape, blocks: int, sms: int, rows: float
     """The time of one mainloop iteration, on the busiest SM of a wave of `blocks`."""
     arch = tiling.arch
     costs, blocks_on_sm = arch.costs, ceil_div(blocks, sms)
-    mma_rows = float(tiling.block_m)
+    mma_rows = float(tiling.warpgroup_m)
     loaded_rows = float(tiling.multicast * tiling.rows_per_load(shape))
     if tiling.variable_m:  # The model takes the point between the mean height and the tallest.
         tallest = math.ceil(rows / arch.block_m_step) * arch.block_m_step
@@ -67,7 +68,7 @@ def _k_tile(tiling: Tiling, shape: GemmShape, blocks: int, sms: int, rows: float
     mma += _conversions(tiling, mma_rows)
     mmas = tiling.swizzle_atoms // tiling.k_slices * arch.swizzle_bytes // arch.mma_k_bytes
     mmas *= tiling.tiles_per_warpgroup
-    tensor_cores = blocks_on_sm * tiling.warpgroups * mmas * mma
+    tensor_cores = blocks_on_sm * tiling.warpgroups * tiling.warps / WARPGROUP_WARPS * mmas * mma
     one_warpgroup = mmas * (mma + stall) + costs.k_tile
 
     weights_bytes = tiling.stage_weights_bytes
@@ -102,7 +103,7 @@ def _overhead(tiling: Tiling, rows: float, waves: int) -> float:
     costs, split_k = tiling.arch.costs, tiling.split_k
     exposed = 1 if tiling.overlaps_epilogue else waves
     elements = round_up(math.ceil(rows), tiling.max_subtile_rows) * tiling.block_n / split_k
-    reduction = costs.sliced_k * tiling.sliced_k
+    reduction = costs.sliced_k * (tiling.k_slices - 1)
     if split_k > 1:
         reduction += (costs.split_k + costs.split_k_per_row * rows) * split_k
     prologue = costs.prologue + costs.multicast_prologue * (tiling.multicast > 1)

@@ -108,7 +108,7 @@ class Epilogue:
 
 
 def blocked_axis(arch: Architecture, problem: Matmul) -> int | None:
-    """The axis, -2 or -1, along which a blocked dst has whole vectors, if the kernel can store it."""
+    """The axis, -2 or -1, along which a blocked dst has vectors, if the kernel can store it."""
     dst = problem.dst.desc
     if not arch.stores_blocked or problem.dynamic or problem.offsets or dst.dtype.bits < 8:
         return None

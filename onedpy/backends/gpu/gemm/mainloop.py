@@ -69,8 +69,8 @@ class Mainloop:
     """Whether the direct mainloop sums the weights along K, to correct for src's zero points."""
     row_sums: bool = False
     """Whether the direct mainloop sums src along K, to correct for the weights' zero points."""
-    wide_dst_groups: bool = False
-    """Whether a dynamic scale of dst spans two warpgroup tiles, so that a block needs both."""
+    dst_group: int = 0
+    """The columns that share a dynamic scale of dst, which one or two warpgroups must cover."""
     order: WeightsOrder = WeightsOrder.K_MAJOR
     """The order in which the kernel reads the weights."""
 

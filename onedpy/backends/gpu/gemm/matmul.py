@@ -104,9 +104,7 @@ class TensorCoreMatmul(Implementation[D, Matmul], GatheringMatmul):
         best = WeightsOrder.PACKED if mainloop.converts_weights else WeightsOrder.K_MAJOR
         mainloop = replace(mainloop, order=self._readable_order(problem.weights, mainloop) or best)
         scales = problem.dst.scales if self._fuses_scales else None
-        if scales and scales.group(-1) > self.arch.warpgroup_tile_n:
-            return replace(mainloop, wide_dst_groups=True)
-        return mainloop
+        return replace(mainloop, dst_group=scales.group(-1)) if scales else mainloop
 
     def _planner(self, mainloop: Mainloop) -> Planner:
         # The fastest order of additions depends on M, and the order decides how floats round.

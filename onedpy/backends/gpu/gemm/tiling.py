@@ -12,6 +12,7 @@ from onedpy.concurrency import cached_property
 from onedpy.memory.layout import ceil_div, round_up
 from onedpy.symbolic import smallest
 
+WARPGROUP_WARPS = 4
 WORD_BYTES = 4
 ROW_PADDING = 4
 """The spare words in each row of an epilogue buffer, which avoid bank conflicts."""
@@ -44,7 +45,7 @@ class Tiling:
 
     mainloop: Mainloop
     warpgroups: int
-    """The consumer warpgroups of a block. They lie side by side along N, unless `sliced_k`."""
+    """The consumer warpgroups of a block. They lie side by side along N, unless it is sliced."""
     block_m: int
     multicast: int = 1
     """The blocks of a cluster that lie side by side along N, and share each load of src."""
@@ -63,6 +64,10 @@ class Tiling:
     """Whether the promoted mainloop is the variant with one weights scale for a whole tile."""
     tiles_per_warpgroup: int = 1
     """The warpgroup tiles that each warpgroup computes, from the same fragments of src."""
+    warps: int = WARPGROUP_WARPS
+    """The warps of a warpgroup. mma.sync lets it have fewer, and its tiles are then narrower."""
+    sliced_m: bool = False
+    """Whether the warpgroups all compute the same columns, each for a slice of the rows."""
     scales_accumulators: bool = False
     """Whether the mixed-input mainloop may scale a group's sums, rather than its weights."""
 
@@ -71,6 +76,8 @@ class Tiling:
             f"multicast={self.multicast}": self.multicast > 1,
             f"split_k={self.split_k}": self.split_k > 1,
             f"sliced_k={self.k_slices}": self.sliced_k,
+            f"sliced_m={self.m_slices}": self.sliced_m,
+            f"warps={self.warps}": self.warps != WARPGROUP_WARPS,
             f"blocks_per_sm={self.blocks_per_sm}": self.blocks_per_sm > 1,
             f"tiles_per_warpgroup={self.tiles_per_warpgroup}": self.tiles_per_warpgroup > 1,
             "mma_sync": self.uses_mma_sync,
@@ -96,7 +103,7 @@ class Tiling:
             name = "blockwise"
         elif mainloop.kind is MainloopKind.PROMOTED and mainloop.group_size:
             name = "scaled" if mainloop.row_scales else "scaled_columns"
-        return f"{name}, shared src" if self.tiles_per_warpgroup > 1 else name
+        return f"{name} x{self.tiles_per_warpgroup}" if self.tiles_per_warpgroup > 1 else name
 
     @property
     def is_batch_invariant(self) -> bool:
@@ -120,13 +127,25 @@ class Tiling:
         return self.warpgroups if self.sliced_k else 1
 
     @property
+    def m_slices(self) -> int:
+        return self.warpgroups if self.sliced_m else 1
+
+    @property
+    def warpgroup_m(self) -> int:
+        return self.block_m // self.m_slices
+
+    @cached_property
+    def warpgroup_n(self) -> int:
+        return self.arch.warpgroup_tile_n * self.warps // WARPGROUP_WARPS
+
+    @property
     def warpgroup_tiles(self) -> int:
         """The warpgroup tiles that lie side by side in a block's tile."""
-        return self.warpgroups // self.k_slices * self.tiles_per_warpgroup
+        return self.warpgroups // (self.k_slices * self.m_slices) * self.tiles_per_warpgroup
 
     @cached_property
     def block_n(self) -> int:
-        return self.warpgroup_tiles * self.arch.warpgroup_tile_n
+        return self.warpgroup_tiles * self.warpgroup_n
 
     @cached_property
     def block_k(self) -> int:
@@ -156,7 +175,7 @@ class Tiling:
         """The room that one subtile of accumulators takes, with its sums for zero points."""
         rows = max(self.max_subtile_rows, MIN_BUFFER_ROWS)
         rows += self.mainloop.column_sums + self.mainloop.row_sums
-        return rows * (self.arch.warpgroup_tile_n + ROW_PADDING) * WORD_BYTES
+        return rows * (self.warpgroup_n + ROW_PADDING) * WORD_BYTES
 
     @cached_property
     def epilogue_buffer_bytes(self) -> int:
@@ -177,7 +196,7 @@ class Tiling:
     @cached_property
     def scale_k_tiles(self) -> int:
         """The k-tiles whose scales are staged at once: a power of two, or 0 if none fits."""
-        mainloop, columns = self.mainloop, self.arch.warpgroup_tile_n
+        mainloop, columns = self.mainloop, self.warpgroup_n
         if not mainloop.group_size:
             return 1
         if mainloop.kind is MainloopKind.MIXED_INPUT:
@@ -185,7 +204,7 @@ class Tiling:
             # The next scales wait in registers, of which `variable_m` leaves few to spare.
             most = min(MAX_SCALE_GROUPS // (1 + self.variable_m), MAX_SCALE_K // self.group_k)
         else:
-            group_words = self.block_m * (mainloop.row_scales + mainloop.row_zero_points)
+            group_words = self.warpgroup_m * (mainloop.row_scales + mainloop.row_zero_points)
             group_words += columns * mainloop.column_words + ROW_PADDING
             most = MAX_SCALE_GROUPS
         fitting = self.scale_buffer_bytes // (group_words * WORD_BYTES)

@@ -31,7 +31,7 @@ class TensorCoreAttention(Generated[Attention]):
     """The queries in one tile of the prefill kernel."""
     max_cluster: ClassVar[int]
     decode_tiles_per_wave: ClassVar[int]
-    """The decode kernel takes as long for so many tiles as the prefill kernel for one on each SM."""
+    """So many tiles take the decode kernel as long as one on each SM takes the prefill kernel."""
 
     def __init__(self, device: CudaDevice, declared: Attention) -> None:
         super().__init__(device, declared)

@@ -13,8 +13,9 @@ from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import Factor, Tag
 
 WARP_SIZE, WARPGROUP_SIZE = 32, 128
+REGISTERS_PER_SM = 64 << 10
 SWIZZLE_BYTES = 128
-PACKED_BOX_BYTES = 2048
+PACKED_WARP_BYTES, PACKED_BOX_BYTES = 16 * WARP_SIZE, 16 * WARPGROUP_SIZE
 """A box of packed weights has 16 bytes for each thread of a warpgroup."""
 
 
@@ -57,7 +58,7 @@ class NvidiaArchitecture(Architecture):
 
 
 class WeightsBox(NamedTuple):
-    """One box of a stage's weights, as kernels/stage.cuh describes. On Hopper it is one TMA load."""
+    """One box of a stage's weights, as kernels/stage.cuh describes. TMA loads it at once."""
 
     width: int
     """The bytes of a row."""
@@ -67,12 +68,12 @@ class WeightsBox(NamedTuple):
 
     @classmethod
     def of(cls, tiling: Tiling) -> WeightsBox:
-        mainloop, columns = tiling.mainloop, tiling.arch.warpgroup_tile_n
+        mainloop, columns = tiling.mainloop, tiling.warpgroup_n
         dtype = mainloop.weights
         if mainloop.order is WeightsOrder.N_MAJOR:
             return cls(dtype.nbytes(columns), mainloop.swizzle_k, mainloop.swizzle_k)
         if mainloop.order is WeightsOrder.PACKED:
-            k = PACKED_BOX_BYTES // dtype.nbytes(columns)
-            return cls(PACKED_BOX_BYTES, tiling.warpgroup_tiles, k)
+            width = tiling.warps * PACKED_WARP_BYTES
+            return cls(width, tiling.warpgroup_tiles, width // dtype.nbytes(columns))
         width = min(dtype.nbytes(tiling.warpgroup_k), SWIZZLE_BYTES)
         return cls(width, tiling.block_n, width * 8 // dtype.bits)

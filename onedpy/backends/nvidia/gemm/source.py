@@ -18,7 +18,7 @@ from onedpy.backends.gpu.gemm.tiling import Tiling
 from onedpy.backends.gpu.portable.builder import kernel_source
 from onedpy.backends.nvidia import nvrtc
 from onedpy.backends.nvidia.gemm import dequantization
-from onedpy.backends.nvidia.gemm.architecture import WeightsBox
+from onedpy.backends.nvidia.gemm.architecture import WARP_SIZE, WeightsBox
 from onedpy.concurrency import cached_property
 from onedpy.memory.dtypes import DataType
 from onedpy.primitives.problem import Matmul
@@ -186,6 +186,10 @@ class GemmSource(ABC):
             "BLOCKS_PER_SM": tiling.blocks_per_sm,
             "WARPGROUPS": tiling.warpgroups,
             "WARPGROUP_TILES": tiling.warpgroup_tiles,
+            "WARPGROUP_SIZE": tiling.warps * WARP_SIZE,
+            "WARPGROUP_M": tiling.warpgroup_m,
+            "WARPGROUP_N": tiling.warpgroup_n,
+            "M_SLICES": tiling.m_slices,
             "K_SLICES": tiling.k_slices,
             "MULTICAST": tiling.multicast,
             "SPLIT_K": tiling.split_k,

@@ -3,64 +3,84 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from onedpy.backends.gpu.gemm.architecture import Architecture, CostParameters, MmaCost
-from onedpy.backends.gpu.gemm.mainloop import Mainloop, MainloopKind
+from onedpy.backends.gpu.gemm.mainloop import Mainloop, MainloopKind, WeightsOrder
 from onedpy.backends.gpu.gemm.tiling import Tiling
+from onedpy.backends.nvidia.cublaslt.modes import ADA
 from onedpy.backends.nvidia.gemm.architecture import NvidiaArchitecture
 from onedpy.backends.nvidia.sm80 import copies
+from onedpy.backends.nvidia.sm80.deferral import BLOCK_SCALED_MMA
+from onedpy.backends.nvidia.sm80.registers import fits_registers
 from onedpy.backends.nvidia.sm80.tiling import AmpereTiling
 from onedpy.memory.desc import MemoryDesc
 
+SLICINGS = ((1, 4, 3), (2, 4, 2), (2, 2, 2), (2, 2, 4), (4, 2, 2), (4, 1, 4))
+"""Each has a block's slices of K, the warps of one slice, and the blocks on an SM."""
 
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Ampere(NvidiaArchitecture):
+    multiplies_fp8: bool = False
+    """Whether mma.sync takes fp8 as it is. Elsewhere we, or else the assembler, widen it."""
+
     def tilings(self, mainloop: Mainloop) -> Iterable[Tiling]:
-        """With few rows, slices of K give an SM warps enough. With many, warps take more columns."""
-        one, two, four = (partial(AmpereTiling, mainloop, n) for n in (1, 2, 4))
-        # Narrow weights make small stages, which would spend too long at their barriers.
-        atoms = 2 if mainloop.weights.bits < mainloop.src.bits else 1
-        side_by_side = [
-            two(32, blocks_per_sm=2, swizzle_atoms=atoms),
-            two(64, blocks_per_sm=2),
-            two(64, swizzle_atoms=2),
-            two(64, tiles_per_warpgroup=2),
-            two(128, tiles_per_warpgroup=2),
-            two(128),
-        ]
-        if mainloop.wide_dst_groups:
-            return [two(16, blocks_per_sm=2, swizzle_atoms=atoms), *side_by_side]
-
-        def short(block_m: int) -> list[Tiling]:
-            return [
-                one(block_m, blocks_per_sm=3, swizzle_atoms=atoms),
-                two(block_m, sliced_k=True, blocks_per_sm=2, swizzle_atoms=2 * atoms),
-                two(block_m, sliced_k=True, swizzle_atoms=2 * atoms),
-                four(block_m, sliced_k=True, swizzle_atoms=4 * atoms),
-            ]
-
-        few_rows = short(16) + ([] if mainloop.kind is MainloopKind.PROMOTED else short(8))
-        is_mixed = mainloop.kind is MainloopKind.MIXED_INPUT
-        if is_mixed and mainloop.weights.is_integer and mainloop.weights.bits == 4:
-            few_rows = [few_rows[0], *(replace(t, scales_accumulators=True) for t in few_rows)]
-        return [
-            *few_rows,
-            *short(32),
-            one(64, blocks_per_sm=2),
-            two(64, sliced_k=True, swizzle_atoms=2),
-            one(64, tiles_per_warpgroup=2, blocks_per_sm=2),
-            one(128, tiles_per_warpgroup=2, blocks_per_sm=2),
-            one(128, tiles_per_warpgroup=2),
-            *side_by_side,
-        ]
+        every = *_for_few_rows(mainloop), *_for_many_rows(mainloop)
+        found = [t for t in every if fits_registers(t, multiplies_fp8=self.multiplies_fp8)]
+        if mainloop.dst_group > self.warpgroup_tile_n:
+            return [t for t in found if t.warpgroups == 2 and not (t.sliced_k or t.sliced_m)]
+        # Narrow tiles of N-major weights would read too little of each line.
+        is_n_major = mainloop.order is WeightsOrder.N_MAJOR
+        narrowest = self.warpgroup_tile_n if is_n_major else mainloop.dst_group
+        return [t for t in found if t.warpgroup_n >= narrowest]
 
     def can_load(self, desc: MemoryDesc) -> bool:
         return copies.is_loadable(desc)
 
 
+def _for_few_rows(mainloop: Mainloop) -> list[Tiling]:
+    """Narrow tiles give every SM a block, with no reduction among blocks. Slices of K fill it."""
+    # Narrow weights make small stages, which would spend too long at their barriers.
+    atoms = 2 if mainloop.weights.bits < mainloop.src.bits else 1
+
+    def sliced(block_m: int, slices: int, warps: int, blocks_per_sm: int) -> Tiling:
+        whole = AmpereTiling(mainloop, slices, block_m, warps=warps, blocks_per_sm=blocks_per_sm)
+        return replace(whole, sliced_k=slices > 1, swizzle_atoms=slices * atoms)
+
+    heights = (16,) if mainloop.kind is MainloopKind.PROMOTED else (16, 8)
+    found = [sliced(block_m, *each) for block_m in heights for each in SLICINGS]
+    is_mixed = mainloop.kind is MainloopKind.MIXED_INPUT
+    if is_mixed and mainloop.weights.is_integer and mainloop.weights.bits == 4:
+        found = [found[0], *(replace(t, scales_accumulators=True) for t in found)]
+    side_by_side = partial(AmpereTiling, mainloop, 2, blocks_per_sm=2, swizzle_atoms=atoms)
+    return [*found, *(sliced(32, *each) for each in SLICINGS[:-1]), *map(side_by_side, (16, 32))]
+
+
+def _for_many_rows(mainloop: Mainloop) -> list[Tiling]:
+    """The more tiles share a fragment of src, the less of shared memory's bandwidth it takes."""
+    one, two = (partial(AmpereTiling, mainloop, warpgroups) for warpgroups in (1, 2))
+    atoms = 4 if mainloop.kind is MainloopKind.MIXED_INPUT else 2
+    sliced = partial(two, 64, sliced_k=True, tiles_per_warpgroup=2)
+    found: list[Tiling] = [
+        one(64, blocks_per_sm=2),
+        two(64, blocks_per_sm=2),
+        *(one(64, tiles_per_warpgroup=2, blocks_per_sm=n) for n in (2, 3)),
+        sliced(swizzle_atoms=atoms),
+        sliced(swizzle_atoms=2, warps=2, blocks_per_sm=2),
+        two(128),
+        *(one(128, tiles_per_warpgroup=2, blocks_per_sm=n) for n in (1, 2)),
+    ]
+    # A warp with 64 columns and 64 rows reads the least, but converts its weights twice as often.
+    if mainloop.kind is MainloopKind.DIRECT:
+        square = partial(two, 128, sliced_m=True, tiles_per_warpgroup=4)
+        found += [square(warps=2, blocks_per_sm=2), square()]
+    return found
+
+
 VARIANTS = "direct", "promoted", "scaled", "scaled_columns", "mixed_input", "scales_accumulators"
-ON_H100 = Ampere(
+FITTED = Ampere(
     shared_bytes_per_sm=228 << 10,
     barrier_bytes=0,
     min_stages=2,
@@ -70,13 +90,13 @@ ON_H100 = Ampere(
     # well, but they are not the hardware's own figures.
     costs=CostParameters(
         mma={
-            name + ", shared src" * (n > 1): MmaCost(
+            name + f" x{n}" * (n > 1): MmaCost(
                 per_row=1.2 if n == 1 else 0.95,
                 fixed=20 if "s_" in name or "mixed" in name else 12,
                 stall=15,
             )
             for name in VARIANTS
-            for n in (1, 2)
+            for n in (1, 2, 4)
         },
         dequantize_8_bit=8,
         dequantize_e2m1=3,
@@ -95,7 +115,8 @@ ON_H100 = Ampere(
         prologue=2500,
         multicast_prologue=1,
         tile=1500,
-        sliced_k=200,
+        warp=100,
+        sliced_k=50,
         split_k=1,
         split_k_per_row=1,
         early_pdl_trigger=800,
@@ -114,10 +135,13 @@ def describe(
     capability: tuple[int, int], shared_bytes_per_sm: int, dram_bytes_per_cycle: int
 ) -> Architecture:
     """The costs are an H100's, with the card's own rates for its matrix units and its memory."""
-    costs, least = ON_H100.costs, CYCLES_PER_ROW.get(capability, SMALL_CARD_CYCLES_PER_ROW)
+    costs, least = FITTED.costs, CYCLES_PER_ROW.get(capability, SMALL_CARD_CYCLES_PER_ROW)
     costs = replace(
         costs,
         mma={name: c._replace(per_row=max(c.per_row, least)) for name, c in costs.mma.items()},
         dram_bandwidth=costs.dram_bandwidth * dram_bytes_per_cycle / H100_DRAM_BYTES_PER_CYCLE,
     )
-    return replace(ON_H100, shared_bytes_per_sm=shared_bytes_per_sm, costs=costs)
+    has_fp8 = capability == ADA or capability[0] == BLOCK_SCALED_MMA
+    return replace(
+        FITTED, shared_bytes_per_sm=shared_bytes_per_sm, costs=costs, multiplies_fp8=has_fp8
+    )

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from onedpy.backends.gpu.arguments import KernelArguments
 from onedpy.backends.gpu.gemm.mainloop import Mainloop, WeightsOrder
+from onedpy.backends.gpu.gemm.tiling import WARPGROUP_WARPS
 from onedpy.backends.gpu.printer import Expr
+from onedpy.backends.nvidia.gemm.architecture import PACKED_WARP_BYTES
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.layout import Axis, Factor, ceil_div, merged
 from onedpy.primitives.operand import Operand
 
 CHUNK_BYTES = 16
-RUN_BYTES = 32
-"""A row is contiguous for at least this long, which is the width of the col32 orders."""
+RUN_CHUNKS = 2
+"""A row is contiguous for at least so many chunks, which is the width of the col32 orders."""
 ROW_BLOCK = 32
 """Blocks of rows must divide this, so that every k-tile lies alike."""
 MAX_BYTES = CHUNK_BYTES << 31
 """Chunks are numbered in 31 bits."""
 MAX_K = 1 << 24
-"""So are the bytes of a row, which in packed weights has 64 columns."""
+"""So are the bytes of a row, which in packed weights has 16 columns."""
 
 
 def is_loadable(desc: MemoryDesc) -> bool:
@@ -39,51 +42,58 @@ def is_loadable(desc: MemoryDesc) -> bool:
 
 @dataclass(frozen=True)
 class ChunkedTensor:
-    """Matrices whose rows are made of runs. The width is in bytes, and every stride in chunks."""
+    """Matrices whose rows are made of chunks. The width is in bytes, and the axes are in chunks."""
 
     operand: Operand
     rows: int
     width: int
     row_axis: Axis
-    run_stride: int
+    chunk_axis: Axis
     batch_strides: tuple[int, ...]
+    line_row_bit: int = 0
+    """In the col32 orders, a line of 128 bytes has four rows that differ in bit 0 and this one."""
 
     @classmethod
     def of_src(cls, src: Operand) -> ChunkedTensor:
         desc, chunk = src.desc, CHUNK_BYTES * 8 // src.dtype.bits
         stride, blocks = desc.axes[-2]
-        row_axis = Axis(stride // chunk, tuple(Factor(size, s // chunk) for size, s in blocks))
-        width, run_stride = src.dtype.nbytes(desc.dims[-1]), _run_stride(desc) // chunk
-        return cls(src, desc.dims[-2], width, row_axis, run_stride, _batch_strides(desc))
+        rows = Axis(stride // chunk, tuple(Factor(size, s // chunk) for size, s in blocks))
+        runs = Axis(_run_stride(desc) // chunk, (Factor(RUN_CHUNKS, 1),))
+        bit = 0
+        if desc.axes[-1].blocks and rows.offset(1) == RUN_CHUNKS:
+            bit = next((b for b in (1, 3) if rows.offset(1 << b) == 2 * RUN_CHUNKS), 0)
+        width = src.dtype.nbytes(desc.dims[-1])
+        return cls(src, desc.dims[-2], width, rows, runs, _batch_strides(desc), bit)
 
     @classmethod
     def of_weights(cls, weights: Operand, mainloop: Mainloop) -> ChunkedTensor:
-        """A row is one column of K-major weights, or one warpgroup tile's columns of packed ones.
+        """A row is one column of K-major weights, or one warp's columns of packed ones.
 
         Of N-major weights, it is all the columns at one index of K.
         """
         if mainloop.order is not WeightsOrder.PACKED:
             return cls.of_src(weights if mainloop.order is WeightsOrder.N_MAJOR else weights.mT)
-        desc = mainloop.weights_layout(weights.dims)
-        width = desc.dtype.nbytes(desc.axes[-1].stride)
-        rows = ceil_div(desc.dims[-1], mainloop.arch.warpgroup_tile_n)
-        row_axis, run_stride = Axis(width // CHUNK_BYTES), RUN_BYTES // CHUNK_BYTES
-        return cls(weights, rows, width, row_axis, run_stride, _batch_strides(desc))
+        desc, run = mainloop.weights_layout(weights.dims), PACKED_WARP_BYTES // CHUNK_BYTES
+        panel_bytes = desc.dtype.nbytes(desc.axes[-1].stride)
+        rows = Axis(panel_bytes // CHUNK_BYTES, (Factor(WARPGROUP_WARPS, run),))
+        runs = Axis(WARPGROUP_WARPS * run, (Factor(run, 1),))
+        count = ceil_div(desc.dims[-1], mainloop.arch.warpgroup_tile_n // WARPGROUP_WARPS)
+        width = panel_bytes // WARPGROUP_WARPS
+        return cls(weights, count, width, rows, runs, _batch_strides(desc))
 
     def definition(self, name: str, slots: KernelArguments, *, is_ragged: bool) -> str:
         """The type through which kernels/pipeline.cuh finds it. Its sizes take slots here."""
 
-        def size(field: str, value: int) -> Expr:
+        def size(field: str, value: int) -> Any:
             return Expr(f"u32({slots.size((name, field), value)})")
 
-        stride: int = size("row_stride", self.row_axis.stride)  # type: ignore[assignment]
-        runs = Axis(size("run_stride", self.run_stride), (Factor(RUN_BYTES // CHUNK_BYTES, 1),))  # type: ignore[arg-type]
-        chunk = self.row_axis._replace(stride=stride).offset(Expr("row")) + runs.offset(
-            Expr("chunk")
-        )
+        def offset(axis: Axis, index: str) -> Any:
+            return axis._replace(stride=size(index, axis.stride)).offset(Expr(index))
+
+        chunk = offset(self.row_axis, "row") + offset(self.chunk_axis, "chunk")
         return f"""
 struct {name} {{
-  static constexpr bool IS_RAGGED = {int(is_ragged)};
+  static constexpr int IS_RAGGED = {int(is_ragged)}, LINE_ROW_BIT = {self.line_row_bit};
   FUNCTION const u8* base(const Args& args) {{ return {slots.pointer(self.operand)}; }}
   FUNCTION int rows(const Args& args) {{ return {size("rows", self.rows)}; }}
   FUNCTION int width(const Args& args) {{ return {size("width", self.width)}; }}
@@ -93,7 +103,7 @@ struct {name} {{
 
 def _run_stride(desc: MemoryDesc) -> int:
     """The elements from one run of a row to the next, or 0 if the row is not made of runs."""
-    run, (stride, blocks) = RUN_BYTES * 8 // desc.dtype.bits, desc.axes[-1]
+    run, (stride, blocks) = RUN_CHUNKS * CHUNK_BYTES * 8 // desc.dtype.bits, desc.axes[-1]
     if desc.dims[-1] == 1 or merged((*blocks, Factor(2, stride)))[0] == (
         2 * desc.axes[-1].block,
         1,

@@ -1,10 +1,12 @@
-"""The problems that Blackwell's matrix units take far faster through cuBLASLt than by mma.sync.
+"""The large problems that cuBLASLt takes far faster than mma.sync can, on some cards.
 
 These limits follow from the cards' published rates, and have not been timed on them.
 """
 
 from __future__ import annotations
 
+from onedpy.backends.gpu.gemm.mainloop import FP8
+from onedpy.backends.nvidia.cublaslt.modes import ADA
 from onedpy.backends.nvidia.gemm.deferral import may_defer
 from onedpy.primitives.problem import Matmul
 
@@ -17,11 +19,14 @@ BLOCK_SCALED_MMA = 12
 MAX_SCALE_BLOCK = 32
 
 
-def needs_newer_units(capability: tuple[int, int], problem: Matmul) -> bool:
-    major, _ = capability
-    if major < min(TCGEN05) or not may_defer(problem) or problem.m <= MANY_ROWS:
-        return False
-    return major in TCGEN05 or (major == BLOCK_SCALED_MMA and _is_block_scaled(problem))
+def suits_cublaslt(capability: tuple[int, int], problem: Matmul) -> bool:
+    if capability[0] in TCGEN05:
+        is_faster = True
+    elif capability < ADA:  # It widens fp8 once, where each of our warps would do it again.
+        is_faster = all(t.dtype in FP8 and t.is_bare for t in problem.inputs)
+    else:
+        is_faster = capability[0] == BLOCK_SCALED_MMA and _is_block_scaled(problem)
+    return is_faster and may_defer(problem) and problem.m > MANY_ROWS
 
 
 def _is_block_scaled(problem: Matmul) -> bool:

@@ -14,7 +14,7 @@ from onedpy.backends.nvidia.gemm.deferral import may_defer, suits_plain_floats
 from onedpy.backends.nvidia.gemm.launch import Gemm
 from onedpy.backends.nvidia.sm80.architecture import describe
 from onedpy.backends.nvidia.sm80.copies import MAX_BYTES, MAX_K
-from onedpy.backends.nvidia.sm80.deferral import needs_newer_units
+from onedpy.backends.nvidia.sm80.deferral import suits_cublaslt
 from onedpy.backends.nvidia.sm80.source import AmpereSource
 from onedpy.execution.implementation import Addresses, Decline, Rank, Step, require, schedule
 from onedpy.memory.layout import RUNTIME
@@ -52,7 +52,7 @@ class AmpereMatmul(TensorCoreMatmul[CudaDevice]):
         Our own bookings stand even then, so that a larger shape never books less.
         """
         steps = super().schedule(problem, scratch)
-        if self.declared.m == RUNTIME and needs_newer_units(self.device.capability, problem):
+        if self.declared.m == RUNTIME and suits_cublaslt(self.device.capability, problem):
             with contextlib.suppress(Decline):
                 library = CublasLtMatmul(self.device, self.declared)
                 return schedule(library, problem, scratch.nested("cublaslt"))
@@ -71,6 +71,6 @@ class AmpereMatmul(TensorCoreMatmul[CudaDevice]):
     def rank(self, problem: Matmul) -> Rank:
         if self.device.capability == HOPPER:
             return Rank.LAST
-        is_slower = needs_newer_units(self.device.capability, problem)
+        is_slower = suits_cublaslt(self.device.capability, problem)
         is_slower = is_slower or (may_defer(problem) and suits_plain_floats(self, problem))
         return Rank.SECOND if is_slower else Rank.FIRST

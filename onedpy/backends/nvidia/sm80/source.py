@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from onedpy.backends.gpu.gemm.mainloop import FP8, Mainloop, WeightsOrder
 from onedpy.backends.gpu.gemm.tiling import Tiling
-from onedpy.backends.nvidia.gemm.architecture import WARPGROUP_SIZE
+from onedpy.backends.nvidia.gemm.architecture import WARP_SIZE
 from onedpy.backends.nvidia.gemm.source import GemmSource, Parts, cuh
 from onedpy.backends.nvidia.sm80.copies import CHUNK_BYTES, ChunkedTensor
+from onedpy.backends.nvidia.sm80.registers import accumulators
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import RUNTIME
 from onedpy.primitives.problem import Matmul
 
 MAX_PRELOADING_ACCUMULATORS = 16
 """With no more than these, a thread can hold the epilogue's operands during the mainloop."""
-MAX_PRELOADED_REGISTERS = 24
+FEW_OPERAND_REGISTERS = 24
+"""With no more than these, it can hold the next tile's while it stores one."""
 
 
 class AmpereSource(GemmSource):
@@ -30,7 +32,7 @@ class AmpereSource(GemmSource):
             self._tensors += tensor.definition(name, self.arguments.slots, is_ragged=is_ragged)
 
     def threads(self, tiling: Tiling) -> int:
-        return tiling.warpgroups * WARPGROUP_SIZE
+        return tiling.warpgroups * tiling.warps * WARP_SIZE
 
     def holds_weights(self, tiling: Tiling) -> bool:
         return True
@@ -48,8 +50,9 @@ class AmpereSource(GemmSource):
 
     def own_constants(self, tiling: Tiling) -> dict[str, int]:
         mainloop, epilogue = self.mainloop, self.epilogue
-        accumulators = tiling.block_m // 2 * tiling.tiles_per_warpgroup
-        operands = epilogue.registers(epilogue.subtile_rows(tiling))
+        has_few_operands = (
+            epilogue.registers(epilogue.subtile_rows(tiling)) <= FEW_OPERAND_REGISTERS
+        )
         dst = self.problem.dst.desc
         return {
             "TILES": tiling.tiles_per_warpgroup,
@@ -57,8 +60,9 @@ class AmpereSource(GemmSource):
             "SRC_E5M2": mainloop.src is DataType.f8_e5m2,
             "WEIGHTS_E5M2": mainloop.mma_weights is DataType.f8_e5m2,
             "EPILOGUE_BUFFER_OFFSET": 0,
-            "PRELOAD_OPERANDS": accumulators <= MAX_PRELOADING_ACCUMULATORS
-            and operands <= MAX_PRELOADED_REGISTERS,
+            "LOADS_OPERANDS_AHEAD": has_few_operands,
+            "PRELOAD_OPERANDS": has_few_operands
+            and accumulators(tiling) <= MAX_PRELOADING_ACCUMULATORS,
             "DST_BLOCK_M": dst.axes[-2].block,
             "DST_BLOCK_N": dst.axes[-1].block,
         }

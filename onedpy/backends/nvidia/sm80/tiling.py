@@ -9,8 +9,10 @@ from onedpy.concurrency import cached_property
 from onedpy.memory.layout import round_up
 from onedpy.symbolic import smallest
 
-MAX_SCALE_BUFFER_BYTES = 8 << 10
+MAX_WARP_SCALE_BYTES = 2 << 10
 SUBTILE_ROWS = 32
+PARKED_TILE_BYTES = 32
+"""The end of shared memory holds the coordinates of the block's tile."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,8 @@ class AmpereTiling(Tiling):
 
     @property
     def max_subtile_rows(self) -> int:
-        return min(self.block_m, SUBTILE_ROWS)
+        """The sums of a subtile's rows must fit one row of the buffer."""
+        return min(self.warpgroup_m, SUBTILE_ROWS, self.warpgroup_n)
 
     @property
     def buffers(self) -> int:
@@ -40,12 +43,12 @@ class AmpereTiling(Tiling):
 
     @property
     def scale_buffer_bytes(self) -> int:
-        each = min(MIN_SCALE_BYTES // self.buffers, MAX_SCALE_BUFFER_BYTES)
-        return each if self.mainloop.group_size else 0
+        of_warpgroup = min(MIN_SCALE_BYTES // self.warpgroups, self.warps * MAX_WARP_SCALE_BYTES)
+        return of_warpgroup // self.tiles_per_warpgroup if self.mainloop.group_size else 0
 
     @property
     def buffer_bytes(self) -> int:
-        return self.buffers * self.scale_buffer_bytes
+        return self.buffers * self.scale_buffer_bytes + PARKED_TILE_BYTES
 
     @property
     def stages_in_flight(self) -> int:
@@ -53,7 +56,9 @@ class AmpereTiling(Tiling):
 
     @property
     def shared_bytes(self) -> int:
-        return max(super().shared_bytes, self.buffers * self.epilogue_buffer_bytes)
+        return max(
+            super().shared_bytes, self.buffers * self.epilogue_buffer_bytes + PARKED_TILE_BYTES
+        )
 
     def rows_per_load(self, shape: GemmShape) -> int:
         return smallest(round_up(shape.m, self.arch.swizzle_rows), self.block_m)

@@ -36,7 +36,7 @@ class Hopper(NvidiaArchitecture):
         from_registers = registers.always_holds_weights(mainloop)
         if not (from_registers and mainloop.kind is MainloopKind.DIRECT):
             found += [two(256, multicast=n, variable_m=True) for n in (1, 2)]
-        if mainloop.wide_dst_groups:
+        if mainloop.dst_group > self.warpgroup_tile_n:
             return dict.fromkeys(replace(t, warpgroups=2, blocks_per_sm=1) for t in found)
         if mainloop.widens:
             found += [one(64, blocks_per_sm=2)]
@@ -100,6 +100,7 @@ H100 = Hopper(
         prologue=2580,
         multicast_prologue=1400,
         tile=1080,
+        warp=0,
         sliced_k=1020,
         split_k=612,
         split_k_per_row=8.37,

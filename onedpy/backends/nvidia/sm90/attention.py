@@ -74,7 +74,8 @@ class HopperAttention(TensorCoreAttention):
             head = HEAD if name == "query" else KV_HEAD
             substitutions[f"{name}_plane"] = BATCH * per_batch + head * per_head
         constants = prefill.constants(problem, block_m, block_n)
-        constants |= {"WARPGROUPS": WARPGROUPS, "HAS_LENGTHS": int(bool(problem.key_lengths))}
+        constants |= {"WARPGROUPS": WARPGROUPS, "WARPGROUP_SIZE": WARPGROUP_SIZE}
+        constants |= {"HAS_LENGTHS": int(bool(problem.key_lengths))}
         text = template(
             cuh("sm90", "instructions"),
             wgmma.half_product("score_mma", half, block_n, is_second=False),

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from onedpy.backends.gpu.gemm.mainloop import Mainloop, MainloopKind, WeightsOrder
 from onedpy.backends.gpu.gemm.tiling import MAX_SCALE_GROUPS, Tiling
-from onedpy.backends.nvidia.gemm.architecture import WARP_SIZE, WARPGROUP_SIZE
+from onedpy.backends.nvidia.gemm.architecture import REGISTERS_PER_SM, WARP_SIZE, WARPGROUP_SIZE
 from onedpy.memory.layout import ceil_div
 
-REGISTERS_PER_SM = 64 << 10
 ALLOCATION_UNIT, MAX_REGISTERS = 8, 248
 REALLOCATED_REGISTERS = 240
 """What a consumer thread has after `setmaxnreg`, which kernels/matmul.cuh executes."""

@@ -1,4 +1,4 @@
-// A warpgroup's accumulators, which cover BLOCK_M rows by WARPGROUP_N columns of dst.
+// A warpgroup's accumulators, which cover WARPGROUP_M rows by WARPGROUP_N columns of dst.
 //
 // A and B are swapped, so the tensor cores compute the transpose of dst. The weights are A, of
 // which each warp has 16 columns, and which may come from registers. src is B, which shrinks to fit
@@ -6,7 +6,7 @@
 
 // The sums of the stored integers along K, which correct for the other operand's zero points.
 struct ZeroPointSums {
-  static constexpr int ROWS = (BLOCK_M + WARPGROUP_SIZE - 1) / WARPGROUP_SIZE;
+  static constexpr int ROWS = (WARPGROUP_M + WARPGROUP_SIZE - 1) / WARPGROUP_SIZE;
 
   int columns[2] = {};  // Each thread of a quad has a part of the same two columns' sums.
   int rows[ROWS] = {};
@@ -21,19 +21,18 @@ FUNCTION int quad_sum(int part) {
   return part + __shfl_xor_sync(~0u, part, 2);
 }
 
-// The order of a row's 16-byte chunks does not matter, so neighbouring threads start at different
-// chunks, to avoid bank conflicts.
+// Adds a stage of src to the sums of this thread's rows.
 FUNCTION void add_row_sums(const Pipeline& pipeline, int warpgroup, ZeroPointSums& sums) {
   constexpr int CHUNKS = SWIZZLE_BYTES / 16;
 #pragma unroll
   for (int i = 0; i < WARPGROUP_ATOMS * ZeroPointSums::ROWS; ++i) {
     const u32 row = threadIdx.x % WARPGROUP_SIZE + i / WARPGROUP_ATOMS * WARPGROUP_SIZE;
-    if (row >= BLOCK_M) continue;
+    if (row >= WARPGROUP_M) continue;
     int partial[4] = {};  // Four independent chains hide the latency of dp4a.
 #pragma unroll
     for (int j = 0; j < CHUNKS; ++j) {
       const u32 start = src_offset(i % WARPGROUP_ATOMS, row, warpgroup);
-      const auto chunk = pipeline.load<Words<4>>(start + (row + j) % CHUNKS * 16);
+      const auto chunk = pipeline.load<Words<4>>(start + src_chunk(row, j));
 #pragma unroll
       for (int k = 0; k < 4; ++k) partial[k] = add_bytes<SRC_SIGNED>(chunk.at[k], partial[k]);
     }
@@ -43,7 +42,7 @@ FUNCTION void add_row_sums(const Pipeline& pipeline, int warpgroup, ZeroPointSum
 }
 
 struct Accumulators {
-  Accum at[BLOCK_M / 2] = {};
+  Accum at[WARPGROUP_M / 2] = {};
   ZeroPointSums sums;
 };
 

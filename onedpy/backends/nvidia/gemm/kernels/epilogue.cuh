@@ -14,7 +14,7 @@ FUNCTION int buffer_index(int row, int column) {
 constexpr int COLUMN_SUMS_ROW = SUBTILE_ROWS, ROW_SUMS_ROW = SUBTILE_ROWS + COLUMN_SUMS;
 static_assert((ROW_SUMS_ROW + ROW_SUMS) * PITCH * 4 <= EPILOGUE_BUFFER_BYTES, "a subtile must fit");
 
-constexpr int SUBTILES = BLOCK_M / SUBTILE_ROWS;
+constexpr int SUBTILES = WARPGROUP_M / SUBTILE_ROWS;
 constexpr int SUBTILE_ACCUMS = SUBTILE_ROWS / 2;
 
 // Writes a subtile to the epilogue buffer. `accum` holds the tile's last COUNT accumulators.
@@ -134,7 +134,8 @@ FUNCTION void load_first_operands(const Args& args, const Tile& tile, Operands& 
 
 FUNCTION void store_pass(const Args& args, const Tile& tile, int subtile, int pass, int warpgroup,
                          const Operands& operands) {
-  const Accum* buffer = epilogue_buffer<Accum>(warpgroup_tile_of(warpgroup));
+  const int first_slice = K_SLICES > 1 ? warpgroup_tile_of(warpgroup) * K_SLICES : warpgroup;
+  const Accum* buffer = epilogue_buffer<Accum>(first_slice);
   Accum accum[THREAD_ELEMENTS], column_sums[THREAD_ELEMENTS] = {}, row_sums[PASS_THREAD_ROWS] = {};
   read_elements(buffer + buffer_index(thread_row(0), thread_column(0)) + pass * PASS_ROWS * PITCH,
                 PITCH, accum);

@@ -3,20 +3,20 @@
 //
 // In each pass a thread has eight elements. They are in one row, in vectors of VECTOR_WIDTH, which
 // interleave among threads so that a warp's accesses are coalesced. If rows are not aligned for
-// vectors, the whole warp shares a row instead, and a thread has two columns in each of four rows.
-// If dst is blocked along M, a thread has eight rows of one column, in vectors of VECTOR_HEIGHT.
+// vectors, a thread has two columns in each of four rows instead.
+// If dst is blocked along M, a thread has eight rows of one column, in vectors of VECTOR_HEIGHT,
+// and its neighbour has the other eight.
 
 constexpr int THREAD_ELEMENTS = 8;
 constexpr int VECTOR_ELEMENTS = VECTOR_WIDTH * VECTOR_HEIGHT;
-constexpr int THREAD_COLUMNS = VECTOR_WIDTH > 1    ? THREAD_ELEMENTS
-                               : VECTOR_HEIGHT > 1 ? 1
-                                                   : WARPGROUP_N / WARP_SIZE;
+constexpr int THREAD_COLUMNS = VECTOR_WIDTH > 1 ? THREAD_ELEMENTS : VECTOR_HEIGHT > 1 ? 1 : 2;
 constexpr int PASS_THREAD_ROWS = THREAD_ELEMENTS / THREAD_COLUMNS;
 constexpr int THREADS_PER_ROW = WARPGROUP_N / THREAD_COLUMNS;
 constexpr int PASS_ROWS = WARPGROUP_SIZE * THREAD_ELEMENTS / WARPGROUP_N;
 constexpr int PASSES = (SUBTILE_ROWS + PASS_ROWS - 1) / PASS_ROWS;
 
 FUNCTION int thread_row(int pass) {
+  if (VECTOR_HEIGHT > 1) return pass * PASS_ROWS + threadIdx.x % 2 * PASS_THREAD_ROWS;
   return pass * PASS_ROWS + threadIdx.x % WARPGROUP_SIZE / THREADS_PER_ROW * PASS_THREAD_ROWS;
 }
 FUNCTION int thread_row_offset(int i) { return i / THREAD_COLUMNS; }
@@ -24,6 +24,7 @@ FUNCTION int thread_column_offset(int i) {
   return i % THREAD_COLUMNS / VECTOR_WIDTH * VECTOR_WIDTH * THREADS_PER_ROW + i % VECTOR_WIDTH;
 }
 FUNCTION int thread_column(int i) {
+  if (VECTOR_HEIGHT > 1) return threadIdx.x % WARPGROUP_SIZE / 2;
   return threadIdx.x % THREADS_PER_ROW * VECTOR_WIDTH + thread_column_offset(i);
 }
 

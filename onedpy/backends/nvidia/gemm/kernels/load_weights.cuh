@@ -35,7 +35,7 @@ struct PlainWeights {
     k += first_k % WEIGHT_BOX_K, column += threadIdx.x % WARPGROUP_SIZE / WARP_SIZE * 16;
     const u32 byte = WEIGHTS_N_MAJOR ? k * WEIGHT_ROW_BYTES + column * WEIGHT_BITS / 8
                                      : column * WEIGHT_ROW_BYTES + k * WEIGHT_BITS / 8;
-    return weights_offset(first_k / WEIGHT_BOX_K, warpgroup) + swizzled<WEIGHT_ROW_BYTES>(byte);
+    return weights_offset(first_k / WEIGHT_BOX_K, warpgroup) + place_in_weights(byte);
   }
   template <class T> METHOD T at(u32 k, u32 column) const {
     return pipeline.load<T>(offset(k, column));

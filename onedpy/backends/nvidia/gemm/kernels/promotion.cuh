@@ -15,17 +15,17 @@ enum RowWord { ROW_SCALE, ROW_ZERO_POINT = ROW_SCALES, ROW_WORDS = ROW_SCALES + 
 // folded into the rows' scales.
 struct alignas(16) GroupScales {
   // Four words of padding move each group to other banks.
-  float words[ROW_WORDS * BLOCK_M + COLUMN_WORDS * WARPGROUP_N + 4];
+  float words[ROW_WORDS * WARPGROUP_M + COLUMN_WORDS * WARPGROUP_N + 4];
 
   // Within each 16 rows, the four whose accumulators one thread holds are adjacent.
   METHOD float& of_row(RowWord word, int row) {
-    return words[word * BLOCK_M + ((row & ~14) | (row & 6) << 1 | (row & 8) >> 2)];
+    return words[word * WARPGROUP_M + ((row & ~14) | (row & 6) << 1 | (row & 8) >> 2)];
   }
   METHOD Words<4> of_own_rows(RowWord word, int first) const {
-    return reinterpret_cast<const Words<4>*>(words + word * BLOCK_M + first)[threadIdx.x % 4];
+    return reinterpret_cast<const Words<4>*>(words + word * WARPGROUP_M + first)[threadIdx.x % 4];
   }
 
-  FUNCTION int start(ColumnWord word) { return ROW_WORDS * BLOCK_M + word * WARPGROUP_N; }
+  FUNCTION int start(ColumnWord word) { return ROW_WORDS * WARPGROUP_M + word * WARPGROUP_N; }
   METHOD float& of_run(ColumnWord word, int i) { return words[start(word) + run_slot(i)]; }
   METHOD float2 of_own_columns(ColumnWord word) const {
     return reinterpret_cast<const float2*>(words + start(word))[threadIdx.x % WARPGROUP_SIZE / 4];
@@ -36,13 +36,15 @@ static_assert(!SCALED || STAGED_GROUPS * sizeof(GroupScales) <= SCALE_BUFFER_BYT
 
 FUNCTION void stage_rows(const Args& args, const Tile& tile, int warpgroup, int k_tile,
                          GroupScales* staged) {
+  constexpr int COUNT = STAGED_GROUPS * WARPGROUP_M;
   const u32 thread = threadIdx.x % WARPGROUP_SIZE;
+  if (COUNT < WARPGROUP_SIZE && thread >= COUNT) return;
 #pragma unroll
-  for (int i = 0; i < STAGED_GROUPS * BLOCK_M; i += WARPGROUP_SIZE) {
+  for (int i = 0; i < COUNT; i += WARPGROUP_SIZE) {
     // Neighbouring threads read neighbouring scales.
-    const int group = SRC_SCALES_K_MAJOR ? thread % STAGED_GROUPS : (i + thread) / BLOCK_M;
+    const int group = SRC_SCALES_K_MAJOR ? thread % STAGED_GROUPS : (i + thread) / WARPGROUP_M;
     const int row =
-        SRC_SCALES_K_MAJOR ? i / STAGED_GROUPS + thread / STAGED_GROUPS : (i + thread) % BLOCK_M;
+        SRC_SCALES_K_MAJOR ? i / STAGED_GROUPS + thread / STAGED_GROUPS : (i + thread) % WARPGROUP_M;
     const u32 k = staged_k(args, tile, warpgroup, k_tile, group);
     const Coord at = {tile.batch, u32(min(tile.row + row, tile.row_end - 1)), k};
     float scale = read<SrcScales>(args, at);

@@ -4,7 +4,6 @@
 #define METHOD __device__ __forceinline__
 
 constexpr int WARP_SIZE = 32;
-constexpr int WARPGROUP_SIZE = 128;
 
 // WORDS registers that move in one access, from or to memory aligned to their size or to 16 bytes.
 template <int WORDS> struct alignas(WORDS < 4 ? 4 * WORDS : 16) Words {

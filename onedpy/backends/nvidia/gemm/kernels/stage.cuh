@@ -36,14 +36,14 @@ template <class T> FUNCTION T* epilogue_buffer(int warpgroup) {
   return reinterpret_cast<T*>(shared + EPILOGUE_BUFFER_OFFSET + warpgroup * EPILOGUE_BUFFER_BYTES);
 }
 
-// These two give offsets within a stage. `box` and `atom` count from the warpgroup's first.
+// These two give offsets within a stage. `box`, `atom` and `row` count from the warpgroup's first.
 FUNCTION u32 weights_offset(int box, int warpgroup = 0) {
   box += k_slice_of(warpgroup) * (WEIGHT_BOXES / K_SLICES);
   return box * WEIGHT_BOX_BYTES + warpgroup_tile_of(warpgroup) * WARPGROUP_BOX_BYTES;
 }
 FUNCTION u32 src_offset(int atom, int row = 0, int warpgroup = 0) {
   return SRC_OFFSET + (atom + k_slice_of(warpgroup) * WARPGROUP_ATOMS) * SRC_BOX_BYTES +
-         row * SWIZZLE_BYTES;
+         (row + m_slice_of(warpgroup) * WARPGROUP_M) * SWIZZLE_BYTES;
 }
 
 // The offset of a 16-byte chunk within its swizzled row.

@@ -96,6 +96,6 @@ FUNCTION int downscale(DequantParams& params) {
 // Multiplies the accumulators of each of a thread's two columns by a power of two.
 FUNCTION void rescale_accumulators(Accumulators& accum, int first, int second) {
 #pragma unroll
-  for (int i = 0; i < BLOCK_M / 2; ++i)
+  for (int i = 0; i < WARPGROUP_M / 2; ++i)
     accum.at[i] *= two_to(accum_column_offset(i) ? second : first);
 }

@@ -2,22 +2,28 @@
 //
 // A cluster has MULTICAST x SPLIT_K blocks. The MULTICAST neighbours along N have the same rows,
 // and share each load of src. The SPLIT_K blocks have the same tile, and each take a part of K.
-// Within a block, the warpgroups either lie side by side along N, or are K_SLICES slices of the
-// same columns.
+// A warpgroup tile is WARPGROUP_M rows by WARPGROUP_N columns, which are 16 for each warp. Within a
+// block, warpgroups lie side by side along N, or are slices of the same columns along K or M.
 
 constexpr int CLUSTER_SIZE = MULTICAST * SPLIT_K;
-// A warpgroup tile has this many columns of dst, which are 16 for each warp.
-constexpr int WARPGROUP_N = 64;
 constexpr int BLOCK_N = WARPGROUP_TILES * WARPGROUP_N;
-static_assert(WARPGROUP_TILES == 1 || K_SLICES == 1, "sliced-K needs a single warpgroup tile");
+static_assert(M_SLICES == 1 || K_SLICES == 1, "a block is sliced along one dim at most");
 // Tiles are rasterised in groups of this many along M, so that both operands are reused in L2.
 constexpr int RASTER_GROUP = 2048 / BLOCK_M;
 
 FUNCTION int ceil_div(int a, int b) { return (u32(a) + b - 1) / b; }
 FUNCTION int multicast_rank() { return blockIdx.x % MULTICAST; }
 FUNCTION int split_k_rank() { return blockIdx.x / MULTICAST % SPLIT_K; }
-FUNCTION int warpgroup_tile_of(int warpgroup) { return K_SLICES > 1 ? 0 : warpgroup; }
-FUNCTION int k_slice_of(int warpgroup) { return K_SLICES > 1 ? warpgroup : 0; }
+FUNCTION int warpgroup_tile_of(int warpgroup) {
+  constexpr u32 SLICES = K_SLICES * M_SLICES;
+  if constexpr (SLICES == 1) return warpgroup;
+  return WARPGROUP_TILES == 1 ? 0 : warpgroup / SLICES;
+}
+FUNCTION int k_slice_of(int warpgroup) {
+  if constexpr (K_SLICES == 1) return 0;
+  return WARPGROUP_TILES == 1 ? warpgroup : u32(warpgroup) % K_SLICES;
+}
+FUNCTION int m_slice_of(int warpgroup) { return u32(warpgroup) % M_SLICES; }
 
 struct Tile {
   int batch;

@@ -26,7 +26,9 @@ FUNCTION void mainloop(const Args& args, const Tile&, int warpgroup, Pipeline& p
     }
     if (ROW_SUMS) add_row_sums(pipeline, warpgroup, accum[0].sums);
   }
-  static_assert(ZeroPointSums::ROWS == 1, "a thread sums one row");
+  // A warpgroup's tiles have the same rows.
+  constexpr int ROWS = ZeroPointSums::ROWS;
 #pragma unroll
-  for (int t = 1; t < TILES; ++t) accum[t].sums.rows[0] = accum[0].sums.rows[0];
+  for (int i = ROWS; i < TILES * ROWS; ++i)
+    accum[i / ROWS].sums.rows[i % ROWS] = accum[0].sums.rows[i % ROWS];
 }

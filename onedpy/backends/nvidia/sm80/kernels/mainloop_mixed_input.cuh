@@ -2,6 +2,8 @@
 // converts the weights in registers, from where they go to the tensor cores as A fragments.
 
 constexpr int MMAS_PER_GROUP = GROUP_K / MMA_K;
+// The largest tiles have no registers for the next scales, and other blocks to hide their latency.
+constexpr bool LOADS_SCALES_AHEAD = TILES == 1 || (BLOCKS_PER_SM < 3 && WARPGROUP_M <= 64);
 
 // Multiplies one stage, whose scales start at the staged group `first_staged`.
 //
@@ -38,7 +40,7 @@ FUNCTION void mma_stage(Pipeline& pipeline, int warpgroup, int first_staged,
     for (int t = 0; t < TILES; ++t) {
       if (IS_UNUSUAL) rescale_accumulators(accum[t], excess[t][0], excess[t][1]);
 #pragma unroll
-      for (int j = 0; Way::SCALES_ACCUMULATORS && j < BLOCK_M / 2; ++j) {
+      for (int j = 0; Way::SCALES_ACCUMULATORS && j < WARPGROUP_M / 2; ++j) {
         const float scale = __uint_as_float(weights[t].params[j / 2 % 2].scale);
         accum[t].at[j] = fmaf(unscaled[t].at[j], scale, accum[t].at[j]);
       }
@@ -82,17 +84,19 @@ FUNCTION void mainloop(const Args& args, const Tile& tile, int warpgroup, Pipeli
                        Accumulators (&accum)[TILES]) {
   if (!SCALED) return mma_k_tiles<Usual, false>(args.k_tiles, warpgroup, pipeline, accum);
   ScaleLoaders loaders;
-  loaders.load(args, tile, warpgroup, 0);
+  if (LOADS_SCALES_AHEAD) loaders.load(args, tile, warpgroup, 0);
 #pragma unroll 1
   for (int k_tile = 0; k_tile < args.k_tiles; k_tile += SCALE_K_TILES) {
     const int k_tiles = min(SCALE_K_TILES, args.k_tiles - k_tile);
+    if (!LOADS_SCALES_AHEAD) loaders.load(args, tile, warpgroup, k_tile);
     if (k_tile) __syncthreads();  // The last scales are about to be overwritten.
     // The barrier at the start of the next k-tile also makes the scales visible.
     const bool is_taken = loaders.stage<Usual>(args, tile, k_tile);
     const bool is_unusual = !Usual::TAKES_ALL && __syncthreads_or(!is_taken);
     if (__builtin_expect(DEQUANTIZES_PAIRS && is_unusual, false))
       loaders.stage<InSingles>(args, tile, k_tile);
-    if (k_tile + k_tiles < args.k_tiles) loaders.load(args, tile, warpgroup, k_tile + k_tiles);
+    if (LOADS_SCALES_AHEAD && k_tile + k_tiles < args.k_tiles)
+      loaders.load(args, tile, warpgroup, k_tile + k_tiles);
     if (__builtin_expect(is_unusual, false))
       mma_k_tiles<InSingles, true>(k_tiles, warpgroup, pipeline, accum);
     else mma_k_tiles<Usual, false>(k_tiles, warpgroup, pipeline, accum);

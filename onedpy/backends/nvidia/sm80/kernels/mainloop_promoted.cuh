@@ -29,7 +29,7 @@ FUNCTION void mma_group(const Pipeline& pipeline, int warpgroup, int group, int 
     return GroupWeights(pipeline, own, group, scale_buffer<GroupScales>(own) + first_staged);
   });
 #pragma unroll
-  for (int row = 0; row < BLOCK_M; row += SLAB_ROWS) {
+  for (int row = 0; row < WARPGROUP_M; row += SLAB_ROWS) {
     PartialAccum partial[TILES][SLAB_ROWS / 2] = {}, row_sums[SLAB_ROWS / 2] = {};
 #pragma unroll
     for (int i = 0; i < MMAS_PER_GROUP; ++i) {

@@ -17,6 +17,14 @@ FUNCTION void zero_padding(const Args& args, const Tile& tile) {
   }
 }
 
+// A tall tile's mainloop leaves no registers for the tile itself, which waits in shared memory.
+FUNCTION const Tile& parked(const Tile& tile) {
+  Tile& copy = reinterpret_cast<Tile*>(shared + SHARED_BYTES)[-1];
+  if (threadIdx.x == 0) copy = tile;
+  __syncthreads();
+  return copy;
+}
+
 struct Siblings {
   Args args[SIBLINGS];
 };
@@ -27,24 +35,32 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   const int warpgroup = WARPGROUPS > 1 ? this_warpgroup() : 0;
   // A grouped GEMM's scheduler reads offsets that the previous grid may write.
   if (GROUPED) await_previous_grid();
-  Tile tile;
-  if (!TileScheduler(args, 0).next(tile)) return;
-  Pipeline pipeline(args, tile);
-  prefetch_scales(args, tile_of(tile, warpgroup), 0);
+  Tile scheduled;
+  if (!TileScheduler(args, 0).next(scheduled)) return;
+  Pipeline pipeline(args, scheduled);
+  prefetch_scales(args, tile_of(scheduled, warpgroup), 0);
   await_previous_grid();
   if (args.early_pdl_trigger) launch_dependent_grids();
   pipeline.start();
+  const Tile& tile = BLOCK_M >= 64 ? parked(scheduled) : scheduled;
 
   Accumulators accum[TILES];
-  Operands operands;
-  if (PRELOAD_OPERANDS) load_first_operands(args, tile_of(tile, warpgroup), operands);
+  Operands operands[TILES];
+  const auto load_operands = [&](int t) {
+    load_first_operands(args, tile_of(tile, role(warpgroup, t)), operands[t]);
+  };
+  if (PRELOAD_OPERANDS) load_operands(0);
   mainloop(args, tile, warpgroup, pipeline, accum);
+  if (!PRELOAD_OPERANDS) load_operands(0);
   pipeline.drain();
+  // Every warpgroup takes as many subtiles as the first, since they share their barriers.
+  const int subtiles = min(subtile_count(tile), SUBTILES);
 #pragma unroll
   for (int t = 0; t < TILES; ++t) {
     const int own = role(warpgroup, t);
-    if (t > 0 || !PRELOAD_OPERANDS) load_first_operands(args, tile_of(tile, own), operands);
-    store_tile(args, tile_of(tile, own), subtile_count(tile), own, accum[t], operands);
+    if (LOADS_OPERANDS_AHEAD && t + 1 < TILES) load_operands(t + 1);
+    store_tile(args, tile_of(tile, own), subtiles, own, accum[t], operands[t]);
+    if (!LOADS_OPERANDS_AHEAD && t + 1 < TILES) load_operands(t + 1);
   }
   if (BLOCKED_DST) zero_padding(args, tile);
 }

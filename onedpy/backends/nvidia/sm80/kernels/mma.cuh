@@ -13,14 +13,15 @@ template <class T> struct PerTile {
 };
 // `make` is given each tile's role.
 template <class Make> FUNCTION auto per_tile(int warpgroup, Make make) {
-  static_assert(TILES <= 2, "each tile is named here");
+  static_assert(TILES <= 2 || !sizeof(make), "each tile is named here");
   typedef PerTile<decltype(make(0))> Result;
   if constexpr (TILES == 1) return Result{make(role(warpgroup, 0))};
   else return Result{make(role(warpgroup, 0)), make(role(warpgroup, 1))};
 }
 
-// The block's tile, from the first column of one role on.
+// The block's tile, from the first row and column of one role on.
 FUNCTION Tile tile_of(Tile tile, int role) {
+  tile.row += m_slice_of(role) * WARPGROUP_M;
   tile.column += warpgroup_tile_of(role) * WARPGROUP_N;
   return tile;
 }
@@ -71,14 +72,14 @@ FUNCTION void mma(float* d, const u32* weights, const u32* src) {
 #endif
 
 // src is loaded in slabs of this many rows, which are one or two fragments.
-constexpr int SLAB_ROWS = BLOCK_M < 16 ? 8 : 16;
+constexpr int SLAB_ROWS = WARPGROUP_M < 16 ? 8 : 16;
 
 // Loads the slab from `first_row` on, for a stage's `i`th MMA.
 FUNCTION void load_slab(const Pipeline& pipeline, int warpgroup, int i, int first_row,
                         u32 (&to)[4]) {
   const u32 lane = threadIdx.x % WARP_SIZE, row = (lane % 8 + lane / 16 * 8) % SLAB_ROWS;
   const u32 start = src_offset(i / MMAS_PER_ATOM, first_row + row, warpgroup);
-  const u32 address = pipeline.address(start + swizzled(i % MMAS_PER_ATOM * 2 + lane / 8 % 2, row));
+  const u32 address = pipeline.address(start + src_chunk(row, i % MMAS_PER_ATOM * 2 + lane / 8 % 2));
   SLAB_ROWS == 8 ? ldmatrix_x2(to, address) : ldmatrix_x4(to, address);
 }
 
@@ -93,7 +94,7 @@ template <class Sums>
 FUNCTION void mma_step(Pipeline& pipeline, int warpgroup, int i, const u32 (&weights)[TILES][4],
                        Sums (&sums)[TILES]) {
 #pragma unroll
-  for (int row = 0; row < BLOCK_M; row += SLAB_ROWS) {
+  for (int row = 0; row < WARPGROUP_M; row += SLAB_ROWS) {
     u32 slab[4];
     load_slab(pipeline, warpgroup, i, row, slab);
 #pragma unroll

@@ -1,5 +1,47 @@
 // The pipeline through which cp.async feeds the tensor cores. Every thread copies a few chunks of
-// each k-tile, into the same swizzled layout that TMA gives on Hopper.
+// each k-tile, into boxes like those that TMA fills on Hopper.
+
+// Where a byte of a box of ROWS rows of WIDTH bytes lies, if it came from `Tensor`.
+//
+// cp.async is several times slower if a line of 128 bytes does not land in one line of shared
+// memory. In the col32 orders a line has two chunks of four rows, so each 16 rows of a box are laid
+// out like that. The chunks of a line are then permuted to keep ldmatrix free of bank conflicts.
+template <class Tensor, int ROWS, int WIDTH> struct Box {
+  static constexpr bool KEEPS_LINES = Tensor::LINE_ROW_BIT && ROWS >= 16 && WIDTH == SWIZZLE_BYTES;
+
+  FUNCTION u32 place(u32 byte) {
+    if (WIDTH > SWIZZLE_BYTES) return byte;  // Packed weights need no swizzle.
+    if (!KEEPS_LINES) return swizzled<WIDTH>(byte);
+    const u32 row = byte / WIDTH, chunk = byte % WIDTH / CHUNK_BYTES;
+    const u32 line = row >> (Tensor::LINE_ROW_BIT == 1 ? 2 : 1) & 3;
+    const u32 in_line = chunk % 2 + row % 2 * 2 + (row >> Tensor::LINE_ROW_BIT & 1) * 4;
+    const u32 permuted = in_line ^ (line & 1) ^ (line & 2) << 1;
+    return (row / 16 * 16 + chunk / 2 * 4 + line) * WIDTH + permuted * CHUNK_BYTES +
+           byte % CHUNK_BYTES;
+  }
+
+  // The chunk that a thread copies first, such that each eight threads read one line.
+  FUNCTION u32 first_chunk(u32 thread) {
+    if (!KEEPS_LINES) return thread;
+    u32 row = thread / 2 % 16;
+    if (Tensor::LINE_ROW_BIT == 3) row = (row & 1) | (row & 2) << 2 | (row & 12) >> 1;
+    return (thread / 128 * 16 + row) * 8 + thread / WARP_SIZE % 4 * 2 + thread % 2;
+  }
+};
+
+// Packed weights are copied as a row for each warp's columns.
+constexpr int WARP_N = 16;
+constexpr int WEIGHTS_WIDTH = PACKED_WEIGHTS ? WARP_SIZE * CHUNK_BYTES : WEIGHT_ROW_BYTES;
+constexpr int WEIGHTS_ROWS = WEIGHT_BOX_BYTES / WEIGHTS_WIDTH;
+
+// The place of plain weights in their box, and that of a row's `i`th chunk of src from its start.
+FUNCTION u32 place_in_weights(u32 byte) {
+  return Box<Weights, WEIGHTS_ROWS, WEIGHTS_WIDTH>::place(byte);
+}
+FUNCTION u32 src_chunk(u32 row, u32 i) {
+  const u32 start = row * SWIZZLE_BYTES;
+  return Box<Src, BLOCK_M, SWIZZLE_BYTES>::place(start + i * CHUNK_BYTES) - start;
+}
 
 // A place in Src or Weights, which sm80/copies.py describes as rows of bytes.
 struct Place {
@@ -18,13 +60,14 @@ class Copier {
 
   // The tile starts at `origin`, and its rows end at `row_end`.
   METHOD Copier(const Args& args, u32 batch_offset, Place origin, int row_end) {
-    const Place own = place_of(threadIdx.x);
+    typedef Box<Tensor, ROWS, WIDTH> Layout;
+    const u32 chunk = Layout::first_chunk(threadIdx.x);
+    const Place own = place_of(chunk);
     const Place first = {origin.row + own.row, origin.byte + own.byte};
     left = {row_end - first.row, Tensor::width(args) - first.byte};
     const u32 offset = batch_offset + offset_of(args, {SCATTERED ? 0 : first.row, first.byte});
     from = Tensor::base(args) + u64(offset) * CHUNK_BYTES;
-    to = threadIdx.x * CHUNK_BYTES;
-    if (WIDTH <= SWIZZLE_BYTES) to = swizzled<WIDTH>(to);
+    to = Layout::place(chunk * CHUNK_BYTES);
 #pragma unroll
     for (int i = 0; SCATTERED && i < COPIES; ++i) {
       const Place at = place_of(i * THREADS);
@@ -38,7 +81,7 @@ class Copier {
     if (CHUNKS < THREADS && threadIdx.x >= CHUNKS) return;
     const Place at = place_of(i * THREADS);
     const bool has_row = SCATTERED ? offsets[i] != NOWHERE : at.row < left.row;
-    const u8* source = from + u64(SCATTERED ? offsets[i] : offset_of(args, at)) * CHUNK_BYTES;
+    const u8* source = plus_chunks(from, SCATTERED ? offsets[i] : offset_of(args, at));
     const u32 target = boxes + to + i * THREADS * CHUNK_BYTES;
     if (Tensor::IS_RAGGED)
       copy_async(target, source, has_row ? saturate_int(left.byte - at.byte, 0, CHUNK_BYTES) : 0);
@@ -122,12 +165,13 @@ class Pipeline {
   }
 
  private:
-  // The tensor cores of a tall tile would wait while its many copies are issued together.
-  static constexpr bool SPREADS_COPIES = BLOCK_M >= 64 && STAGES > 2;
+  // Copies go between the MMAs, so as not to hold those up. With two stages the next k-tile would
+  // wait for them, which only another block's long k-tile hides.
+  static constexpr bool SPREADS_COPIES = STAGES > 2 || (BLOCKS_PER_SM > 1 && BLOCK_M >= 128);
 
   FUNCTION Place weights_origin(const Tile& tile) {
     if (WEIGHTS_N_MAJOR) return {0, tile.column / 8 * WEIGHT_BITS};
-    return {PACKED_WEIGHTS ? tile.column / WARPGROUP_N : tile.column, 0};
+    return {PACKED_WEIGHTS ? tile.column / WARP_N : tile.column, 0};
   }
 
   // Starts one of `parts` shares of the next k-tile's copies.
@@ -144,9 +188,7 @@ class Pipeline {
 
   const Args& args;
   Copier<Src, SWIZZLE_ATOMS, BLOCK_M, SWIZZLE_BYTES, false, GROUPED> src;
-  Copier<Weights, WEIGHT_BOXES, WEIGHT_BOX_BYTES / WEIGHT_ROW_BYTES, WEIGHT_ROW_BYTES,
-         WEIGHTS_N_MAJOR, false>
-      weights;
+  Copier<Weights, WEIGHT_BOXES, WEIGHTS_ROWS, WEIGHTS_WIDTH, WEIGHTS_N_MAJOR, false> weights;
   const u32 base = address_of(shared);
   u32 current = base + (STAGES - 1) * STAGE_BYTES, free;
 };

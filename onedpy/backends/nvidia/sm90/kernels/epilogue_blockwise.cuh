@@ -1,7 +1,7 @@
-// After the blockwise mainloop, a warpgroup has WARPGROUP_M rows of all the tile's columns. They go
+// After the blockwise mainloop, a warpgroup has BLOCKWISE_M rows of all the tile's columns. They go
 // to the epilogue in subtiles of the usual shape, each of which it treats as a tile of its own.
 
-constexpr int BLOCKWISE_SUBTILES = WARPGROUP_M / SUBTILE_ROWS * WARPGROUP_TILES;
+constexpr int BLOCKWISE_SUBTILES = BLOCKWISE_M / SUBTILE_ROWS * WARPGROUP_TILES;
 
 FUNCTION Tile subtile_of(Tile tile, int subtile, int warpgroup) {
   const int row = subtile / WARPGROUP_TILES * SUBTILE_ROWS;

@@ -5,9 +5,9 @@
 // has no bandwidth left for that. So this mainloop alone has src as wgmma's A. A warpgroup has half
 // of the rows and all of the columns, and a thread needs two scales for every 64 accumulators.
 
-constexpr int WARPGROUP_M = BLOCK_M / WARPGROUPS;
+constexpr int BLOCKWISE_M = BLOCK_M / WARPGROUPS;
 constexpr int WGMMA_M = 64;
-constexpr int M_BLOCKS = WARPGROUP_M / WGMMA_M;
+constexpr int M_BLOCKS = BLOCKWISE_M / WGMMA_M;
 constexpr int MMA_ACCUMS = BLOCK_N / 2;
 static_assert(GROUP_K == BLOCK_K && MMA_ROWS == BLOCK_N, "a k-tile is one group");
 

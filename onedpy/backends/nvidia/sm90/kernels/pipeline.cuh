@@ -54,6 +54,11 @@ struct Pipeline {
   }
 };
 
+// The shared code finds plain weights in their box, and each chunk of a row of src, by these two.
+// Chunks may come in any order, so neighbouring rows start at different ones, in different banks.
+FUNCTION u32 place_in_weights(u32 byte) { return swizzled<WEIGHT_ROW_BYTES>(byte); }
+FUNCTION u32 src_chunk(u32 row, u32 i) { return (row + i) % (SWIZZLE_BYTES / 16) * 16; }
+
 // These two give the offsets of the operands of a stage's `i`th wgmma from those of its first.
 FUNCTION int weights_mma_offset(int i) {
   constexpr int STEP = WEIGHTS_N_MAJOR ? MMA_K * SWIZZLE_BYTES : MMA_K_BYTES;
