@@ -72,6 +72,14 @@ CARDS = {name: planning_engine(limits) for name, limits in LIMITS.items()}
 PLANNER = CARDS["h100"]
 
 
+def schedule(engine, case, shape, impl=None):
+    """The steps and the scratch for one shape of a case, which may have runtime dims."""
+    resolved = case.pd(engine, shape, impl).resolved
+    actual = {name: tensor.desc() for name, tensor in case.tensors(shape).items()}
+    given = {name: actual[name] for name in case.MAIN if not actual[name].is_any}
+    return resolved.schedule(resolved.operation.actual_descs(resolved.descs, given))
+
+
 def matmul_of(implementation):
     return getattr(implementation, "matmul", implementation)
 

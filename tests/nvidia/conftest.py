@@ -21,3 +21,13 @@ def family(request, engine, pytestconfig):
 def few_blocks(engine, monkeypatch):
     """So that each persistent block takes many tiles, even of a small problem."""
     monkeypatch.setattr(engine.device, "multiprocessors", 2)
+
+
+@pytest.fixture
+def no_spills(monkeypatch):
+    """Makes it an error for NVRTC to compile a kernel that uses local memory."""
+    from onedpy.backends.nvidia import nvrtc
+
+    strict = "--ptxas-options=--warn-on-local-memory-usage", "--ptxas-options=--warning-as-error"
+    usual = (option for option in nvrtc.ALWAYS if option != "--disable-warnings")
+    monkeypatch.setattr(nvrtc, "ALWAYS", (*usual, *strict, "--diag-suppress=128,177,550"))

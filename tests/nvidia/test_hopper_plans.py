@@ -18,6 +18,7 @@ from onedpy.backends.nvidia.sm90.launch import HopperGemm
 from onedpy.backends.nvidia.sm90.tensor_map import TmaTensor
 from onedpy.execution.implementation import Rank
 from onedpy.memory.scratchpad import Scratchpad
+from tests.nvidia import cards
 from tests.nvidia.cards import PLANNER
 from tests.nvidia.cases import (
     ASYMMETRIC,
@@ -41,10 +42,7 @@ RESIDUAL = Matmul("bf16:bf16:bf16", "ab:ba:ab", post_ops=[Binary("add", Param((0
 
 
 def schedule(case, shape):
-    resolved = case.pd(PLANNER, shape, "sm90").resolved
-    actual = {name: tensor.desc() for name, tensor in case.tensors(shape).items()}
-    given = {name: actual[name] for name in case.MAIN if not actual[name].is_any}
-    return resolved.schedule(resolved.operation.actual_descs(resolved.descs, given))
+    return cards.schedule(PLANNER, case, shape, "sm90")
 
 
 def kernel(case, shape):

@@ -72,12 +72,9 @@ def test_every_kernel_compiles(arch):
 
 
 @pytest.mark.parametrize("types", [("s8", "s8"), ("bf16", "bf16"), ("bf16", "u4")])
-def test_both_tiles_for_experts_compile_without_spills(types, monkeypatch):
+def test_both_tiles_for_experts_compile_without_spills(types, monkeypatch, no_spills):
     engine = compiler("sm_75")
     monkeypatch.setattr(engine.device, "implementations", lambda kind: [TiledMatmul])
-    strict = "--ptxas-options=--warn-on-local-memory-usage", "--ptxas-options=--warning-as-error"
-    monkeypatch.setattr(nvrtc, "NO_FMA", (*nvrtc.NO_FMA, *strict))
-    monkeypatch.setattr(nvrtc, "ALWAYS", [o for o in nvrtc.ALWAYS if o != "--disable-warnings"])
     src, weights = MD((od.RUNTIME, 256), types[0]), MD((4, 256, 40), types[1], "any")
     od.grouped_matmul_pd(engine, src, weights, MD((od.RUNTIME, 40), "bf16")).create()
     assert engine.device.built == ["tiled", "tiled"]

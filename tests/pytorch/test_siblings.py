@@ -235,8 +235,8 @@ def test_the_input_is_quantised_once(device, caplog, monkeypatch):
     ("scheme", "kernels"), [("w4a16", ["matmul"]), ("w8a8", ["quantize", "matmul"])]
 )
 def test_few_rows_take_one_matmul(device, scheme, kernels):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("only the Hopper kernels share a launch")
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("only our tensor-core kernels share a launch")
     model, x = model_of(Attention(), device, scheme), tokens(device, 2, K)
     model(x)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

@@ -24,7 +24,7 @@ SLICINGS = ((1, 4, 3), (2, 4, 2), (2, 2, 2), (2, 2, 4), (4, 2, 2), (4, 1, 4))
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Ampere(NvidiaArchitecture):
     multiplies_fp8: bool = False
-    """Whether mma.sync takes fp8 as it is. Elsewhere we, or else the assembler, widen it."""
+    """Whether mma.sync takes fp8 as it is. On 9.0 and 10.x the assembler would only widen it."""
 
     def tilings(self, mainloop: Mainloop) -> Iterable[Tiling]:
         every = *_for_few_rows(mainloop), *_for_many_rows(mainloop)
@@ -65,7 +65,7 @@ def _for_many_rows(mainloop: Mainloop) -> list[Tiling]:
     sliced = partial(two, 64, sliced_k=True, tiles_per_warpgroup=2)
     found: list[Tiling] = [
         one(64, blocks_per_sm=2),
-        two(64, blocks_per_sm=2),
+        *(two(64, blocks_per_sm=n) for n in (1, 2)),  # The first fits whatever the problem.
         *(one(64, tiles_per_warpgroup=2, blocks_per_sm=n) for n in (2, 3)),
         sliced(swizzle_atoms=atoms),
         sliced(swizzle_atoms=2, warps=2, blocks_per_sm=2),

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from onedpy.backends.gpu.gemm.mainloop import FP8, Mainloop, WeightsOrder
 from onedpy.backends.gpu.gemm.tiling import Tiling
 from onedpy.backends.nvidia.gemm.architecture import WARP_SIZE
 from onedpy.backends.nvidia.gemm.source import GemmSource, Parts, cuh
+from onedpy.backends.nvidia.sm80.architecture import Ampere
 from onedpy.backends.nvidia.sm80.copies import CHUNK_BYTES, ChunkedTensor
 from onedpy.backends.nvidia.sm80.registers import accumulators
 from onedpy.memory.dtypes import DataType
@@ -56,6 +59,7 @@ class AmpereSource(GemmSource):
         dst = self.problem.dst.desc
         return {
             "TILES": tiling.tiles_per_warpgroup,
+            "MULTIPLIES_FP8": cast(Ampere, tiling.arch).multiplies_fp8,
             "SRC_FP8": mainloop.src in FP8,
             "SRC_E5M2": mainloop.src is DataType.f8_e5m2,
             "WEIGHTS_E5M2": mainloop.mma_weights is DataType.f8_e5m2,

@@ -6,12 +6,6 @@ constexpr int CHUNK_BYTES = 16;  // One cp.async copies this much.
 FUNCTION void sync_warpgroup(int) { __syncthreads(); }
 FUNCTION void sync_consumers() { __syncthreads(); }
 
-// This is one instruction. Left to itself, the compiler keeps each product in two more registers.
-FUNCTION const u8* plus_chunks(const u8* pointer, u32 chunks) {
-  asm volatile("mad.wide.u32 %0, %1, 16, %0;" : "+l"(pointer) : "r"(chunks));
-  return pointer;
-}
-
 // Copies a chunk from global memory, or else fills it with zeros.
 FUNCTION void copy_async_if(bool predicate, u32 to, const u8* from) {
   asm volatile(

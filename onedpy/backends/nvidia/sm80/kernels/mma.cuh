@@ -46,7 +46,7 @@ FUNCTION void mma(int* d, const u32* a, const u32* b) {
 FUNCTION void mma(float* d, const u32* a, const u32* b) {
   MMA_SYNC("m16n8k16.row.col.f32." A_TYPE "." B_TYPE ".f32", "+f");
 }
-#elif defined(NATIVE_F8)
+#elif MULTIPLIES_FP8
 FUNCTION void mma(float* d, const u32* a, const u32* b) {
   MMA_SYNC("m16n8k32.row.col.f32." A_TYPE "." B_TYPE ".f32", "+f");
 }
@@ -56,7 +56,7 @@ template <bool E5M2> FUNCTION u32 fp8_to_f16(u32 word, int half) {
   return E5M2 ? __byte_perm(word, 0, half ? 0x3424 : 0x1404) : e4m3_to_f16(word, half);
 }
 
-// Before 8.9, fp8 is widened to f16 for two MMAs. They take K in another order, but the same on
+// Elsewhere fp8 is widened to f16 for two MMAs. They take K in another order, but the same on
 // both sides. The compiler widens each fragment once, however many MMAs it serves.
 FUNCTION void mma(float* d, const u32* weights, const u32* src) {
 #pragma unroll

@@ -81,7 +81,7 @@ class Copier {
     if (CHUNKS < THREADS && threadIdx.x >= CHUNKS) return;
     const Place at = place_of(i * THREADS);
     const bool has_row = SCATTERED ? offsets[i] != NOWHERE : at.row < left.row;
-    const u8* source = plus_chunks(from, SCATTERED ? offsets[i] : offset_of(args, at));
+    const u8* source = from + u64(SCATTERED ? offsets[i] : offset_of(args, at)) * CHUNK_BYTES;
     const u32 target = boxes + to + i * THREADS * CHUNK_BYTES;
     if (Tensor::IS_RAGGED)
       copy_async(target, source, has_row ? saturate_int(left.byte - at.byte, 0, CHUNK_BYTES) : 0);
