@@ -1,4 +1,4 @@
-"""Times the mma.sync kernels, `impl="sm80"`, beside peers that use the same instructions.
+"""Times the kernels that cards other than Hopper get, beside peers with the same instructions.
 
 python -m benchmarks.nvidia.ampere
 """
@@ -36,15 +36,21 @@ ROWS = [
     Row("fp8 row-wise + bias + GELU", schemes.FP8, READ, reading(8), DECODE),
     Row("fp8 row-wise + bias + GELU", schemes.FP8, LINEAR, peers.linear, [CUBE]),
 ]
+PORTABLE_SHAPES = [DECODE[0], (1, 14336, 4096)]
+PORTABLE_ROWS = [
+    Row("W4A16", schemes.SYMMETRIC, READ, reading(W4_BITS), PORTABLE_SHAPES),
+    Row("W8A16", schemes.W8A16, READ, reading(8), PORTABLE_SHAPES),
+]
+WORK = [*(("sm80", row) for row in ROWS), *(("gemv", row) for row in PORTABLE_ROWS)]
 
 
 def results(stream):
-    for row in ROWS:
+    for impl, row in WORK:
         for shape in row.shapes:
-            run = Run(row.layer, stream, shape, impl="sm80")
+            run = Run(row.layer, stream, shape, impl)
             is_fused = isinstance(row.peer, fused.Peer)
             peer = fused.outcome(row.peer, run) if is_fused else row.peer(*shape)
-            name, ours = f"{row.name}, {label(shape)}", device_us(run.calls())
+            name, ours = f"`{impl}`, {row.name}, {label(shape)}", device_us(run.calls())
             if isinstance(peer, str):
                 yield Result(name, f"{row.peer_name}: {peer}", ours, None)
             else:
@@ -57,7 +63,7 @@ def main():
     engine = od.Engine("cuda")
     print(engine.name, engine.versions() | fused.versions())
     with ThreadPoolExecutor() as pool:
-        pds = (row.layer.pd(engine, *shape, "sm80") for row in ROWS for shape in row.shapes)
+        pds = (row.layer.pd(engine, *shape, impl) for impl, row in WORK for shape in row.shapes)
         list(pool.map(lambda pd: pd.create(), pds))
     with torch.cuda.stream(torch.cuda.Stream()):
         print_table(results(od.Stream(engine, torch.cuda.current_stream())))

@@ -10,8 +10,8 @@ from onedpy.backends.nvidia import driver
 from onedpy.execution import shapes
 from onedpy.execution.primitive import Primitive
 from onedpy.runtime.launch import NativeFunction
-from tests.nvidia.cards import PLANNER
-from tests.nvidia.cases import BLOCKS, EXPERTS, LAYERS, W4A16, W8A8
+from tests.nvidia.cards import CARDS, PLANNER
+from tests.nvidia.cases import BLOCKED, BLOCKS, EXPERTS, LAYERS, W4A16, W8A8
 from tests.support import Attention, LayerNorm, Matmul, Param, Reorder, Softmax
 
 EXTENTS = (*range(1, 70, 3), *range(70, 5000, 131), 100_000)
@@ -27,13 +27,14 @@ def traces(monkeypatch):
 
 
 def binding(primitive, case, shape):
-    pd, actual = case.pd(PLANNER, shape), case.tensors(shape)
+    engine = primitive.engine
+    pd, actual = case.pd(engine, shape), case.tensors(shape)
     given = {name: actual[name].desc() for name in case.MAIN if actual[name].layout != "any"}
     signatures = []
     for name in pd.args:
         desc = pd.desc(name, **given)
         strides, blocks = zip(*desc.axes, strict=True)
-        kind = desc.dtype, PLANNER.device.dlpack_device, True, 1, blocks, 0
+        kind = desc.dtype, engine.device.dlpack_device, True, 1, blocks, 0
         signatures.append((desc.dims, strides, desc.padded_dims, kind))
     found = primitive._find_binding(pd.args, (0,) * len(pd.args), signatures)
     return found.executable.image, found.executable.scratch_size, found.hazards, found.nbytes
@@ -59,10 +60,29 @@ def binding(primitive, case, shape):
     ],
 )
 def test_every_shape_gets_what_planning_would_give(traces, case, shape, most_traces):
-    case = case.but(options={"scratchpad": "library"})
-    resolved = case.pd(PLANNER, shape.format(1)).resolved
-    seasoned = Primitive(PLANNER, resolved)
-    for extent in EXTENTS:
-        fresh = binding(Primitive(PLANNER, resolved), case, shape.format(extent))
-        assert binding(seasoned, case, shape.format(extent)) == fresh, extent
+    assert_traces_agree(PLANNER, case, shape)
     assert 0 < len(traces) <= most_traces
+
+
+@pytest.mark.parametrize(
+    ("case", "shape", "most_traces"),
+    [
+        (W4A16.but(runtime="M"), "{}x4096:4096x14336", 16),
+        (BLOCKED["onednn"].but(runtime="M"), "{}x512:512x512", 32),
+        (EXPERTS.but(runtime="M"), "{}x160:5x160x77", 32),
+        (Matmul("bf16:bf16:f32", runtime="K"), "4x{0}:{0}x64", 32),
+        (Attention("bf16:bf16:bf16:bf16", runtime="QK", causal=True), "1x32x{0}x128:8x{0}", 20),
+    ],
+)
+def test_so_does_every_shape_on_an_a100(traces, case, shape, most_traces):
+    assert_traces_agree(CARDS["a100"], case, shape)
+    assert 0 < len(traces) <= most_traces
+
+
+def assert_traces_agree(engine, case, shape):
+    case = case.but(options={"scratchpad": "library"})
+    resolved = case.pd(engine, shape.format(1)).resolved
+    seasoned = Primitive(engine, resolved)
+    for extent in EXTENTS:
+        fresh = binding(Primitive(engine, resolved), case, shape.format(extent))
+        assert binding(seasoned, case, shape.format(extent)) == fresh, extent

@@ -38,6 +38,8 @@ class CostParameters:
     """What 4-bit weights add to each MMA of an integer src."""
     widen_to_fp8: float
     """What 4-bit weights add to each MMA of an fp8 src."""
+    widen_fp8_src: float
+    """What each row adds to each MMA, if the tensor cores take an fp8 src only as f16."""
     promotion: float
     """The cost, for each row and group, of each instruction that an accumulator's scaling takes."""
     group_scales: float

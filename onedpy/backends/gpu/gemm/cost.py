@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from onedpy.backends.gpu.gemm.mainloop import MainloopKind
+from onedpy.backends.gpu.gemm.mainloop import FP8, MainloopKind
 from onedpy.backends.gpu.gemm.tiling import WARPGROUP_WARPS, GemmShape, Tiling
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import ceil_div, round_up
@@ -90,6 +90,8 @@ def _conversions(tiling: Tiling, rows: float) -> float:
         total += costs.dequantize_8_bit * (mainloop.weights.bits == 8)
         total += costs.dequantize_e2m1 * (mainloop.weights is DataType.f4_e2m1)
         total += costs.group_scales * bool(mainloop.group_size) / tiling.group_k
+    if mainloop.src in FP8:
+        total += costs.widen_fp8_src * rows
     if mainloop.widens:
         total += costs.widen_to_s8 if is_integer else costs.widen_to_fp8
     if mainloop.kind is MainloopKind.PROMOTED and mainloop.group_size:

@@ -79,52 +79,57 @@ def _for_many_rows(mainloop: Mainloop) -> list[Tiling]:
     return found
 
 
-VARIANTS = "direct", "promoted", "scaled", "scaled_columns", "mixed_input", "scales_accumulators"
 FITTED = Ampere(
     shared_bytes_per_sm=228 << 10,
     barrier_bytes=0,
     min_stages=2,
     max_stages=8,
     stores_blocked=True,
-    # `benchmarks.nvidia.fit` fits these costs together to timings on an H100. They rank tilings
+    # `benchmarks.nvidia.fit` fits these costs together to timings on an H200. They rank tilings
     # well, but they are not the hardware's own figures.
     costs=CostParameters(
         mma={
-            name + f" x{n}" * (n > 1): MmaCost(
-                per_row=1.2 if n == 1 else 0.95,
-                fixed=20 if "s_" in name or "mixed" in name else 12,
-                stall=15,
-            )
-            for name in VARIANTS
-            for n in (1, 2, 4)
+            "direct": MmaCost(per_row=1.25, fixed=24.4, stall=5.49),
+            "direct x2": MmaCost(per_row=0.764, fixed=30.1, stall=6.81),
+            "direct x4": MmaCost(per_row=0.98, fixed=4.01, stall=10.2),
+            "promoted": MmaCost(per_row=1.72, fixed=20.8, stall=10.1),
+            "promoted x2": MmaCost(per_row=1.42, fixed=21.4, stall=11.2),
+            "scaled": MmaCost(per_row=1.48, fixed=14.5, stall=16.2),
+            "scaled x2": MmaCost(per_row=1.39, fixed=12.1, stall=22.6),
+            "scaled_columns": MmaCost(per_row=1.58, fixed=8.73, stall=7.26),
+            "scaled_columns x2": MmaCost(per_row=1.21, fixed=12.2, stall=23.3),
+            "mixed_input": MmaCost(per_row=1.24, fixed=18.9, stall=9.21),
+            "mixed_input x2": MmaCost(per_row=0.993, fixed=17.4, stall=17.3),
+            "scales_accumulators": MmaCost(per_row=1.25, fixed=18.8, stall=7.33),
         },
-        dequantize_8_bit=8,
-        dequantize_e2m1=3,
-        widen_to_s8=6,
-        widen_to_fp8=10,
-        promotion=0.3,
-        group_scales=100,
-        variable_m=1,
-        k_tile=120,
-        load_latency=1500,
-        dram_bandwidth=1700,
-        reread=0.08,
-        l2_bandwidth=3500,
-        sm_bandwidth=60,
-        epilogue_throughput=6,
-        prologue=2500,
-        multicast_prologue=1,
-        tile=1500,
-        warp=100,
-        sliced_k=50,
-        split_k=1,
-        split_k_per_row=1,
-        early_pdl_trigger=800,
+        dequantize_8_bit=9.04,
+        dequantize_e2m1=3.91,
+        widen_to_s8=3.26,
+        widen_to_fp8=47.4,
+        widen_fp8_src=0.517,
+        promotion=0.38,
+        group_scales=169,
+        variable_m=0,
+        k_tile=19,
+        load_latency=461,
+        dram_bandwidth=2660,
+        reread=0.0561,
+        l2_bandwidth=35800,
+        sm_bandwidth=106,
+        epilogue_throughput=2.63,
+        prologue=1160,
+        multicast_prologue=0,
+        tile=3160,
+        warp=35.3,
+        sliced_k=32.6,
+        split_k=0,
+        split_k_per_row=0,
+        early_pdl_trigger=632,
         large_cluster_occupancy=1,
-        overlap_norm=3,
+        overlap_norm=2.05,
     ),
 )
-H100_DRAM_BYTES_PER_CYCLE = 1693
+FITTED_DRAM_BYTES_PER_CYCLE = 2431
 CYCLES_PER_ROW = {(8, 0): 1.0, (8, 7): 1.0, (9, 0): 0.0, (10, 0): 0.0, (10, 3): 0.0}
 """The least that a warpgroup's MMA takes for each row, by the cards' published rates."""
 SMALL_CARD_CYCLES_PER_ROW = 2.0
@@ -134,14 +139,15 @@ SMALL_CARD_CYCLES_PER_ROW = 2.0
 def describe(
     capability: tuple[int, int], shared_bytes_per_sm: int, dram_bytes_per_cycle: int
 ) -> Architecture:
-    """The costs are an H100's, with the card's own rates for its matrix units and its memory."""
+    """The costs are an H200's, with the card's own rates for its matrix units and its memory."""
     costs, least = FITTED.costs, CYCLES_PER_ROW.get(capability, SMALL_CARD_CYCLES_PER_ROW)
+    has_fp8 = capability == ADA or capability[0] == BLOCK_SCALED_MMA
     costs = replace(
         costs,
         mma={name: c._replace(per_row=max(c.per_row, least)) for name, c in costs.mma.items()},
-        dram_bandwidth=costs.dram_bandwidth * dram_bytes_per_cycle / H100_DRAM_BYTES_PER_CYCLE,
+        widen_fp8_src=0 if has_fp8 else costs.widen_fp8_src,
+        dram_bandwidth=costs.dram_bandwidth * dram_bytes_per_cycle / FITTED_DRAM_BYTES_PER_CYCLE,
     )
-    has_fp8 = capability == ADA or capability[0] == BLOCK_SCALED_MMA
     return replace(
         FITTED, shared_bytes_per_sm=shared_bytes_per_sm, costs=costs, multiplies_fp8=has_fp8
     )

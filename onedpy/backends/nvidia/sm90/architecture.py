@@ -87,6 +87,7 @@ H100 = Hopper(
         dequantize_e2m1=0.701,
         widen_to_s8=20.6,
         widen_to_fp8=43.5,
+        widen_fp8_src=0,
         promotion=0.343,
         group_scales=109,
         variable_m=9.32,
