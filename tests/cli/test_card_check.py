@@ -4,6 +4,7 @@ import getpass
 import platform
 import re
 import shlex
+import signal
 from pathlib import Path
 
 import pytest
@@ -44,8 +45,8 @@ def card(monkeypatch, lists):
         for case in cases:
             impl = case.flags.get("impl", "")
             fault = faults.get((problems.title(case), impl), {})
-            if fault is KeyboardInterrupt:
-                raise fault
+            if isinstance(fault, signal.Signals):
+                signal.raise_signal(fault)
             rounds = [2e-6 if "blas" in impl else 1e-6] * runner.is_timed(case)
             figures = {"rounds": rounds, "operations": 3e6, "bytes_moved": 5e5}
             yield Outcome(case, **(fault or {"takers": TAKERS, **figures}))
@@ -107,11 +108,24 @@ def test_an_implementation_that_keeps_hanging_is_given_up(card):
     assert "| c | `3x8:8x8` | sm80 | cuda:sm80 had hung 2 times |" in report
 
 
-def test_an_interrupted_run_reports_what_had_finished(card):
-    card["b", "cuda:sm80"] = KeyboardInterrupt
-    status, report = check()
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_an_interrupted_run_reports_what_had_finished(card, number):
+    card["b", "cuda:sm80"] = number
+    usual = signal.default_int_handler if number is signal.SIGINT else signal.SIG_DFL
+    inherited = signal.signal(number, usual)  # The tests may have been started by `nohup`.
+    try:
+        status, report = check()
+    finally:
+        assert signal.signal(number, inherited) is usual
     assert status == 130
     assert "**INCOMPLETE**: 3 passed" in report
+
+
+def test_a_partial_run_says_so(card):
+    status, report = check("--match=_NA")
+    assert status == 0
+    assert "**PASSED**: 3 passed" in report
+    assert "| Only the problems that match | `_NA` |" in report
 
 
 def test_no_file_is_overwritten(card, capsys):

@@ -5,10 +5,12 @@
 """
 
 import argparse
+import contextlib
 import itertools
 import os
+import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import onedpy as od
@@ -63,9 +65,9 @@ def add_parser(add: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def positive(text: str) -> int:
-    if not (number := grammar.count(text)):
-        raise ValueError("it must not be 0")
-    return number
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"it must be a whole number above 0, not {text!r}")
+    return int(text)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -82,14 +84,30 @@ def _run(options: argparse.Namespace) -> bool:
     engine = stream_for(*options.engine).engine if options.engine else od.Engine()
     checked, timed = problems.read(engine, options.match)
     session, head = Session(options.jobs, options.timeout), report.describe(engine)
+    if options.match:
+        head["Only the problems that match"] = f"`{options.match}`"
     path = _reserve(options.output)
     try:
-        session.run(checked, timed)
-    finally:  # After Ctrl-C, the report has what had finished.
+        with _interrupted_by(signal.SIGTERM, signal.SIGHUP):
+            session.run(checked, timed)
+    finally:  # After an interruption, the report has what had finished.
         text = report.render(head, session)
         path.write_text(text, encoding="utf-8")
         print(f"{text}\nThe report is in {path}")
     return not session.failures
+
+
+@contextlib.contextmanager
+def _interrupted_by(*signals: signal.Signals) -> Iterator[None]:
+    """A scheduler's limit or a lost terminal acts as Ctrl-C does, unless `nohup` ignores it."""
+    fatal = [number for number in signals if signal.getsignal(number) is signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _reserve(wanted: Path | None) -> Path:
@@ -100,5 +118,7 @@ def _reserve(wanted: Path | None) -> Path:
             path.touch(exist_ok=False)
         except FileExistsError:
             continue
+        except OSError as error:
+            raise BadInput(f"{path} cannot be written: {error.strerror}") from None
         return path
     raise BadInput(f"{wanted} exists: remove it, or give another --output")

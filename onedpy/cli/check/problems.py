@@ -1,5 +1,6 @@
 """The problems that are checked and those that are timed, as cases for one engine."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def read(engine: od.Engine, match: str) -> tuple[list[Case], list[Case]]:
         return [case for case in read_cases(words) if pattern.search(str(case))]
 
     try:
-        pattern = grammar.regex(match)
+        pattern = re.compile(grammar.regex(match).pattern, re.IGNORECASE)
     except ValueError as error:
         raise BadInput(f"--match: {error}") from None
     checked, timing = cases("checked.txt"), ["--mode=P", f"--max-ms-per-prb={_TIMING_MS}"]

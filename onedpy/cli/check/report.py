@@ -26,6 +26,7 @@ def describe(engine: od.Engine) -> dict[str, str]:
         "onedpy": od.__version__,
         "Python": platform.python_version(),
         "System": f"{platform.system()} {platform.machine()}",
+        "Host threads": str(od.get_num_threads()),
         **{name: anonymous(version) for name, version in engine.versions().items()},
     }
 
@@ -70,6 +71,7 @@ def _checks(outcomes: Sequence[Outcome]) -> Iterator[str]:
 
     if outcomes:
         yield "## Results against the float64 reference"
+        yield "Each implementation that takes a problem counts once."
         yield _table(("Problem", "Shape", "Passed", "Failed"), map(row, _by_problem(outcomes)))
 
 
@@ -93,9 +95,9 @@ def _timings(outcomes: Sequence[Outcome]) -> Iterator[str]:
     yield (
         f"Each is a median over executions {launches} the host's time to launch them. Cold weights "
         f"or inputs rotate through {COLD_BYTES >> 20} MiB, to miss the caches, and warm ones may "
-        "stay in them. Beside the engine's choice is a library, or ours if it chose a library."
+        "stay in them. The rival is a vendor's library, or our own kernel where a library ran."
     )
-    columns = "Problem", "Shape", "Cache", "Ran on", "µs", "GB/s", "TFLOP/s", "Beside", "µs"
+    columns = "Problem", "Shape", "Cache", "Ran on", "µs", "GB/s", "TFLOP/s", "Rival", "µs"
     yield _table(columns, map(row, _by_problem(outcomes)))
 
 
