@@ -91,6 +91,19 @@ class Relocated(Step):
         return self.step.launches({**addresses, **moved})
 
 
+@dataclass(frozen=True)
+class Standby(Step):
+    """A step that is compiled with the others, and launches nothing."""
+
+    step: Step
+
+    def prepare(self, *, wait: bool = True) -> None:
+        self.step.prepare(wait=wait)
+
+    def launches(self, addresses: Addresses) -> Sequence[Launch]:
+        return ()
+
+
 class Rank(IntEnum):
     """Implementations are tried by rank, and within a rank in the order of the engine's list."""
 

@@ -7,9 +7,12 @@ import onedpy as od
 
 pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
 
-from tests.nvidia.cards import tilings_of, with_tiling
-from tests.nvidia.cases import BLOCKED, EXPERTS, W8A8
+from onedpy.backends.nvidia.cublaslt.call import CublasLtGemm
+from onedpy.backends.nvidia.sm80 import matmul
+from tests.nvidia.cards import schedule, tilings_of, with_tiling
+from tests.nvidia.cases import BLOCKED, EXPERTS, MAINLOOPS, W8A8
 from tests.support import Matmul, Trial, check
+from tests.support.harness import window
 
 pytestmark = [
     pytest.mark.engines("cuda"),
@@ -39,6 +42,32 @@ def test_blocked_operands_with_batches_and_runtime_dims(engine, family):
     case = W8A8.but(layouts="col32_2r_4r4:aBc32b:aBc32b", runtime="MNK")
     shapes = "2x1x40:1x40x1", "2x33x64:1x64x70", "2x70x1:1x1x33"
     check(engine, case, *shapes, impl=family)
+
+
+@pytest.mark.parametrize("layout", ["col32", "Ab32a", "col32_2r_4r4"])
+def test_a_view_within_a_block_leaves_the_rest_of_it_alone(engine, family, stream, layout):
+    def full(dims, value, *kind):
+        return od.Memory(od.MemoryDesc(dims, *kind), engine).write(np.full(dims, value))
+
+    parent = full((64, 64), 7, "s32", layout)
+    src, weights = full((8, 32), 1, "s8"), full((32, 16), 1, "s8")
+    dst = window(parent, parent.desc.submemory((8, 16), (0, 0)))
+    pd = od.matmul_pd(engine, src.desc, weights.desc, dst.desc, impl=family)
+    pd.create().execute(stream, {"src": src, "weights": weights, "dst": dst})
+    expected = np.full((64, 64), 7)
+    expected[:8, :16] = 32
+    np.testing.assert_array_equal(parent.numpy(), expected)
+
+
+@pytest.mark.parametrize("name", ["w4a16", "fp8", "w8a8"])
+def test_cublaslt_takes_many_rows_of_a_runtime_m_in_our_layout(engine, family, monkeypatch, name):
+    """This is what a B200 does."""
+    case, shape = MAINLOOPS[name].but(runtime="M"), "{}x256:256x208"
+    pytest.importorskip("nvmath", reason="needs cuBLASLt")
+    monkeypatch.setattr(matmul, "suits_cublaslt", lambda _, problem: problem.m >= 256)
+    check(engine, case, shape.format(3), shape.format(300), impl=family)
+    steps = schedule(engine, case, shape.format(300), family).steps
+    assert any(isinstance(getattr(step, "step", step), CublasLtGemm) for step in steps)
 
 
 def test_experts_start_anywhere_in_a_block_of_rows(engine, family):

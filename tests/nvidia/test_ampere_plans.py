@@ -16,7 +16,7 @@ from onedpy.backends.nvidia.cublaslt.call import CublasLtGemm
 from onedpy.backends.nvidia.implementations import implementation_lists
 from onedpy.backends.nvidia.sm80.matmul import AmpereGemm
 from tests.nvidia import cublaslt_double
-from tests.nvidia.cards import CARDS, LIMITS, PLANNER, schedule, tilings_of
+from tests.nvidia.cards import CARDS, LIMITS, PLANNER, planning_engine, schedule, tilings_of
 from tests.nvidia.cases import (
     BLOCKED,
     DEFAULT_TYPES,
@@ -59,7 +59,7 @@ def test_each_card_gets_kernels_that_do_not_spill(no_spills, card, scheme, m):
 def test_a_spill_would_be_noticed(no_spills):
     step = gemm(A100, W8A8, "4096x4096:4096x4096")
     text = step.source.kernel(step.tiling).text.replace("(THREADS, BLOCKS_PER_SM)", "(1024, 1)")
-    with pytest.raises(od.BackendError, match="[Ll]ocal memory"):
+    with pytest.raises(od.BackendError, match="Local memory"):
         nvrtc.cubin(text, A100.device.arch)
 
 
@@ -187,12 +187,28 @@ def test_cublaslt_keeps_the_many_rows_that_it_does_better(card, case, many_rows_
     assert case.pd(engine, shape.format(16)).impl == "cuda:sm80"
     assert (case.pd(engine, shape.format(512)).impl == "cuda:sm80") == many_rows_are_ours
 
-    plans = [schedule(engine, case.but(runtime="M"), shape.format(m)) for m in (1, 256, 257, 900)]
+    plans = [schedule(engine, case.but(runtime="M"), shape.format(m)) for m in (1, 255, 256, 900)]
     steps = [[getattr(step, "step", step) for step in plan.steps] for plan in plans]
     on_library = [any(isinstance(step, CublasLtGemm) for step in each) for each in steps]
     assert on_library == [False, False, *[not many_rows_are_ours] * 2]
     sizes = [plan.scratch.size for plan in plans]
     assert sizes == sorted(sizes)
+
+
+def test_scratch_never_shrinks_as_k_grows_beside_cublaslt():
+    engine, case = beside_cublaslt("a100"), MAINLOOPS["bare_blocks"].but(runtime="MK")
+    sizes = [schedule(engine, case, f"300x{k}:{k}x1024").scratch.size for k in (64, 128, 256)]
+    assert sizes == sorted(sizes)
+
+
+@pytest.mark.parametrize("multiprocessors", [10, 14, 108])
+def test_attention_on_a_few_multiprocessors_prefills_and_never_shrinks_scratch(multiprocessors):
+    engine = planning_engine(LIMITS["a100"]._replace(multiprocessors=multiprocessors))
+    query, key = MD((1, 32, od.RUNTIME, 128), "bf16"), MD((1, 8, 4096, 128), "f8_e4m3")
+    pd = od.attention_pd(engine, query, key, key, query)
+    sizes = [pd.desc("scratchpad", query=MD((1, 32, q, 128), "bf16")).size for q in range(1, 140)]
+    assert sizes == sorted(sizes)
+    assert pd.resolved.nominal.steps[-1].kernel.source.name == "attention_prefill"
 
 
 def test_cublaslt_keeps_plain_floats():

@@ -25,7 +25,7 @@ pytestmark = [pytest.mark.engines("cuda"), pytest.mark.sanitize]
     indirect=["family"],
 )
 def test_every_tiling_that_gathers(engine, family, few_blocks, types, tiling):
-    """K wraps the pipeline and ends within a k-tile, and each block takes many tiles."""
+    """K wraps the pipeline and ends within a k-tile, and a persistent block takes many tiles."""
     pd = routed_pd(engine, types, 5, 3344, 136, impl=family)
     primitive = with_tiling(pd, tiling)
     for tokens in (1, 41):

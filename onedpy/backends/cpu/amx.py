@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from onedpy.backends.cpu.amx_tasks import FewRowsGrid, TileGrid
 from onedpy.backends.cpu.kernels import in_place, rows
@@ -18,14 +17,13 @@ from onedpy.backends.cpu.kernels.weights import GEMV_ROWS
 from onedpy.backends.cpu.matmul import CompiledMatmul, MatmulBuilder, common_group
 from onedpy.backends.cpu.matmul_tasks import rows_and_run
 from onedpy.backends.cpu.steps import Recipe
-from onedpy.execution.implementation import Addresses, Step, require
+from onedpy.execution.implementation import Standby, Step, require
 from onedpy.jit import amx
 from onedpy.jit.isa import AVX512
 from onedpy.memory.layout import RUNTIME, round_up
 from onedpy.memory.scratchpad import ALIGNMENT, Scratchpad
 from onedpy.primitives.problem import Matmul
 from onedpy.runtime.device import Device
-from onedpy.runtime.launch import Launch
 from onedpy.symbolic import largest
 
 
@@ -73,19 +71,6 @@ def _suits_tiles(problem: Matmul) -> bool:
     is_plain_float = not weights.dtype.is_integer and weights.desc != packed_layout(weights)
     few = in_place.BY_ROWS_HEIGHT if is_plain_float and weights.has_plain_rows else GEMV_ROWS
     return rows_and_run(problem)[1] > few
-
-
-@dataclass(frozen=True)
-class Standby(Step):
-    """A step that is compiled with the others, and launches nothing."""
-
-    step: Step
-
-    def prepare(self, *, wait: bool = True) -> None:
-        self.step.prepare(wait=wait)
-
-    def launches(self, addresses: Addresses) -> Sequence[Launch]:
-        return ()
 
 
 class FewRowsBuilder(MatmulBuilder):

@@ -12,6 +12,7 @@ from cuda.bindings import driver as cu
 from onedpy.backends.gpu.device import KernelSource
 from onedpy.backends.gpu.driver import DriverDevice
 from onedpy.backends.nvidia import driver, nvrtc
+from onedpy.backends.nvidia.capabilities import HOPPER
 from onedpy.backends.nvidia.driver import check, relaxed_capture_mode
 from onedpy.backends.nvidia.graph import CudaGraph
 from onedpy.backends.nvidia.launch import Grid, kernel_launch
@@ -25,8 +26,6 @@ from onedpy.runtime.native import PER_THREAD, stream_handle, stream_identity
 
 OLDEST_DRIVER = 13000
 OLDEST_CAPABILITY = (7, 5)
-AMPERE = (8, 0)
-OLDEST_TO_OVERLAP = HOPPER = (9, 0)
 PORTABLE_CLUSTER, HOPPER_CLUSTER = 8, 16
 
 
@@ -70,7 +69,7 @@ class CudaDevice(DriverDevice):
     @property
     def overlaps_grids(self) -> bool:
         """Whether it has programmatic dependent launch."""
-        return self.capability >= OLDEST_TO_OVERLAP
+        return self.capability >= HOPPER
 
     def attribute(self, name: str) -> int:
         which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

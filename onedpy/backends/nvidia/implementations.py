@@ -10,10 +10,11 @@ from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
 from onedpy.backends.gpu.portable.reorder import GenericReorder
 from onedpy.backends.gpu.portable.tiled import TiledMatmul
+from onedpy.backends.nvidia.capabilities import AMPERE, HOPPER
 from onedpy.backends.nvidia.cublaslt.library import describe_version
 from onedpy.backends.nvidia.cublaslt.matmul import CublasLtMatmul, ImmaMatmul
 from onedpy.backends.nvidia.cublaslt.transform import TransformReorder
-from onedpy.backends.nvidia.device import AMPERE, HOPPER, CudaDevice
+from onedpy.backends.nvidia.device import CudaDevice
 from onedpy.backends.nvidia.sm80.attention import AmpereAttention
 from onedpy.backends.nvidia.sm80.matmul import AmpereMatmul
 from onedpy.backends.nvidia.sm90.attention import HopperAttention

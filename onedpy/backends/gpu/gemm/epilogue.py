@@ -114,6 +114,9 @@ def blocked_axis(arch: Architecture, problem: Matmul) -> int | None:
         return None
     if any(axis.blocks for axis in dst.axes[:-2]):
         return None
+    # A view that ends within a block has no padding: the rest of the block is its parent's.
+    if any(n % axis.block for n, axis in zip(dst.padded_dims, dst.axes, strict=True)):
+        return None
     strides = [s for axis in dst.axes for s in (axis.stride, *(b.stride for b in axis.blocks))]
     for d in (-1, -2):
         size, stride = next(iter(dst.axes[d].blocks), (1, 0))

@@ -20,6 +20,8 @@ from onedpy.primitives.heads import Attention
 from onedpy.primitives.problem import Arithmetic
 
 WIDEST_HEAD = 256
+DECODE_TILES, PREFILL_TILES = 80, 132
+"""The two kernels take about as long for so many of their tiles."""
 
 
 class TensorCoreAttention(Generated[Attention]):
@@ -30,8 +32,6 @@ class TensorCoreAttention(Generated[Attention]):
     block_m: ClassVar[int]
     """The queries in one tile of the prefill kernel."""
     max_cluster: ClassVar[int]
-    decode_tiles_per_wave: ClassVar[int]
-    """So many tiles take the decode kernel as long as one on each SM takes the prefill kernel."""
 
     def __init__(self, device: CudaDevice, declared: Attention) -> None:
         super().__init__(device, declared)
@@ -70,5 +70,5 @@ class TensorCoreAttention(Generated[Attention]):
             return False
         sms, tiles = self.device.multiprocessors, row_tiles(problem, MAX_ROWS)
         prefill_tiles = max(prefill.tiles(problem, self.block_m), sms)
-        is_cheaper = tiles * sms <= self.decode_tiles_per_wave * prefill_tiles
+        is_cheaper = tiles * PREFILL_TILES <= DECODE_TILES * prefill_tiles
         return problem.rows <= 2 * MAX_ROWS or is_cheaper

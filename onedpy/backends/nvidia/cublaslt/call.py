@@ -10,8 +10,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from onedpy.backends.blas.gemm import Gemm
+from onedpy.backends.nvidia.capabilities import HOPPER
 from onedpy.backends.nvidia.cublaslt.library import CUDA_TYPES, Descriptor, Library, attribute
-from onedpy.backends.nvidia.cublaslt.modes import HOPPER, SCALE_MODES
+from onedpy.backends.nvidia.cublaslt.modes import SCALE_MODES
 from onedpy.execution.implementation import Addresses, Decline, Step, require
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.scratchpad import ALIGNMENT

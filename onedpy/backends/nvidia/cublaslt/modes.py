@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 
 from onedpy.backends.blas.mode import BlockScales, Mode
+from onedpy.backends.nvidia.capabilities import ADA, AMPERE, BLACKWELL, HOPPER
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import Factor, Tag
-
-AMPERE, ADA, HOPPER, BLACKWELL = (8, 0), (8, 9), (9, 0), (10, 0)
 
 _F64, _F32, _F16, _BF16 = DataType.f64, DataType.f32, DataType.f16, DataType.bf16
 _E4M3, _E5M2, _E2M1 = DataType.f8_e4m3, DataType.f8_e5m2, DataType.f4_e2m1

@@ -9,10 +9,9 @@ from functools import cache, partial
 from onedpy.backends.gpu.gemm.architecture import Architecture, CostParameters, MmaCost
 from onedpy.backends.gpu.gemm.mainloop import Mainloop, MainloopKind, WeightsOrder
 from onedpy.backends.gpu.gemm.tiling import Tiling
-from onedpy.backends.nvidia.cublaslt.modes import ADA
+from onedpy.backends.nvidia.capabilities import ADA, BLACKWELL, GEFORCE_BLACKWELL_MAJOR
 from onedpy.backends.nvidia.gemm.architecture import NvidiaArchitecture
 from onedpy.backends.nvidia.sm80 import copies
-from onedpy.backends.nvidia.sm80.deferral import BLOCK_SCALED_MMA
 from onedpy.backends.nvidia.sm80.registers import fits_registers
 from onedpy.backends.nvidia.sm80.tiling import AmpereTiling
 from onedpy.memory.desc import MemoryDesc
@@ -25,9 +24,11 @@ SLICINGS = ((1, 4, 3), (2, 4, 2), (2, 2, 2), (2, 2, 4), (4, 2, 2), (4, 1, 4))
 class Ampere(NvidiaArchitecture):
     multiplies_fp8: bool = False
     """Whether mma.sync takes fp8 as it is. On 9.0 and 10.x the assembler would only widen it."""
+    max_wide_blocks: int = 3
+    """The most blocks on an SM whose warps have several tiles. On Blackwell, three would spill."""
 
     def tilings(self, mainloop: Mainloop) -> Iterable[Tiling]:
-        every = *_for_few_rows(mainloop), *_for_many_rows(mainloop)
+        every = *_for_few_rows(mainloop), *_for_many_rows(mainloop, self.max_wide_blocks)
         found = [t for t in every if fits_registers(t, multiplies_fp8=self.multiplies_fp8)]
         if mainloop.dst_group > self.warpgroup_tile_n:
             return [t for t in found if t.warpgroups == 2 and not (t.sliced_k or t.sliced_m)]
@@ -58,7 +59,7 @@ def _for_few_rows(mainloop: Mainloop) -> list[Tiling]:
     return [*found, *(sliced(32, *each) for each in SLICINGS[:-1]), *map(side_by_side, (16, 32))]
 
 
-def _for_many_rows(mainloop: Mainloop) -> list[Tiling]:
+def _for_many_rows(mainloop: Mainloop, max_wide_blocks: int) -> list[Tiling]:
     """The more tiles share a fragment of src, the less of shared memory's bandwidth it takes."""
     one, two = (partial(AmpereTiling, mainloop, warpgroups) for warpgroups in (1, 2))
     atoms = 4 if mainloop.kind is MainloopKind.MIXED_INPUT else 2
@@ -66,7 +67,7 @@ def _for_many_rows(mainloop: Mainloop) -> list[Tiling]:
     found: list[Tiling] = [
         one(64, blocks_per_sm=2),
         *(two(64, blocks_per_sm=n) for n in (1, 2)),  # The first fits whatever the problem.
-        *(one(64, tiles_per_warpgroup=2, blocks_per_sm=n) for n in (2, 3)),
+        *(one(64, tiles_per_warpgroup=2, blocks_per_sm=n) for n in range(2, max_wide_blocks + 1)),
         sliced(swizzle_atoms=atoms),
         sliced(swizzle_atoms=2, warps=2, blocks_per_sm=2),
         two(128),
@@ -141,7 +142,7 @@ def describe(
 ) -> Architecture:
     """The costs are an H200's, with the card's own rates for its matrix units and its memory."""
     costs, least = FITTED.costs, CYCLES_PER_ROW.get(capability, SMALL_CARD_CYCLES_PER_ROW)
-    has_fp8 = capability == ADA or capability[0] == BLOCK_SCALED_MMA
+    has_fp8 = capability == ADA or capability[0] == GEFORCE_BLACKWELL_MAJOR
     costs = replace(
         costs,
         mma={name: c._replace(per_row=max(c.per_row, least)) for name, c in costs.mma.items()},
@@ -149,5 +150,9 @@ def describe(
         dram_bandwidth=costs.dram_bandwidth * dram_bytes_per_cycle / FITTED_DRAM_BYTES_PER_CYCLE,
     )
     return replace(
-        FITTED, shared_bytes_per_sm=shared_bytes_per_sm, costs=costs, multiplies_fp8=has_fp8
+        FITTED,
+        shared_bytes_per_sm=shared_bytes_per_sm,
+        costs=costs,
+        multiplies_fp8=has_fp8,
+        max_wide_blocks=2 if capability >= BLACKWELL else FITTED.max_wide_blocks,
     )

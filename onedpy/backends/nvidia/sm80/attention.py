@@ -23,7 +23,6 @@ class AmpereAttention(TensorCoreAttention):
     name = "sm80"
     block_m = 64
     max_cluster = 1
-    decode_tiles_per_wave = 80
 
     def can_load(self, desc: MemoryDesc) -> bool:
         return desc.strides is not None and copies.is_loadable(desc)

@@ -6,27 +6,27 @@ These limits follow from the cards' published rates, and have not been timed on 
 from __future__ import annotations
 
 from onedpy.backends.gpu.gemm.mainloop import FP8
-from onedpy.backends.nvidia.cublaslt.modes import ADA
+from onedpy.backends.nvidia.capabilities import (
+    ADA,
+    GEFORCE_BLACKWELL_MAJOR,
+    SERVER_BLACKWELL_MAJORS,
+)
 from onedpy.backends.nvidia.gemm.deferral import may_defer
 from onedpy.primitives.problem import Matmul
 
 MANY_ROWS = 256
-"""With more rows than this, a matmul is bound by the matrix units."""
-TCGEN05 = (10, 11)
-"""In these generations, mma.sync reaches only a fraction of the rate of the newer instructions."""
-BLOCK_SCALED_MMA = 12
-"""This one has mma.sync at the full rate, and forms of it that apply MX and NVFP4 scales."""
+"""From so many rows on, a matmul is bound by the matrix units."""
 MAX_SCALE_BLOCK = 32
 
 
 def suits_cublaslt(capability: tuple[int, int], problem: Matmul) -> bool:
-    if capability[0] in TCGEN05:
+    if capability[0] in SERVER_BLACKWELL_MAJORS:
         is_faster = True
     elif capability < ADA:  # It widens fp8 once, where each of our warps would do it again.
         is_faster = all(t.dtype in FP8 and t.is_bare for t in problem.inputs)
     else:
-        is_faster = capability[0] == BLOCK_SCALED_MMA and _is_block_scaled(problem)
-    return is_faster and may_defer(problem) and problem.m > MANY_ROWS
+        is_faster = capability[0] == GEFORCE_BLACKWELL_MAJOR and _is_block_scaled(problem)
+    return is_faster and may_defer(problem) and problem.m >= MANY_ROWS
 
 
 def _is_block_scaled(problem: Matmul) -> bool:

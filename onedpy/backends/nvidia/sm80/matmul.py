@@ -8,15 +8,24 @@ from typing import Self
 
 from onedpy.backends.gpu.gemm.matmul import TensorCoreMatmul
 from onedpy.backends.gpu.gemm.tiling import GemmShape, Tiling
+from onedpy.backends.nvidia.capabilities import HOPPER
 from onedpy.backends.nvidia.cublaslt.matmul import CublasLtMatmul
-from onedpy.backends.nvidia.device import HOPPER, CudaDevice
+from onedpy.backends.nvidia.device import CudaDevice
 from onedpy.backends.nvidia.gemm.deferral import may_defer, suits_plain_floats
 from onedpy.backends.nvidia.gemm.launch import Gemm
 from onedpy.backends.nvidia.sm80.architecture import describe
 from onedpy.backends.nvidia.sm80.copies import MAX_BYTES, MAX_K
 from onedpy.backends.nvidia.sm80.deferral import suits_cublaslt
 from onedpy.backends.nvidia.sm80.source import AmpereSource
-from onedpy.execution.implementation import Addresses, Decline, Rank, Step, require, schedule
+from onedpy.execution.implementation import (
+    Addresses,
+    Decline,
+    Rank,
+    Standby,
+    Step,
+    require,
+    schedule,
+)
 from onedpy.memory.layout import RUNTIME
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives.problem import Matmul
@@ -49,13 +58,17 @@ class AmpereMatmul(TensorCoreMatmul[CudaDevice]):
     def schedule(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
         """With a runtime M no rank suits every shape, so cuBLASLt is handed those that it is for.
 
-        Our own bookings stand even then, so that a larger shape never books less.
+        Our own steps stand by even then, so that a larger shape never books less, and so that the
+        nominal one prepares both.
         """
         steps = super().schedule(problem, scratch)
-        if self.declared.m == RUNTIME and suits_cublaslt(self.device.capability, problem):
+        declared = self.declared
+        only_m_varies = declared.m == RUNTIME and RUNTIME not in (declared.k, declared.n)
+        if only_m_varies and suits_cublaslt(self.device.capability, problem):
             with contextlib.suppress(Decline):
-                library = CublasLtMatmul(self.device, self.declared)
-                return schedule(library, problem, scratch.nested("cublaslt"))
+                library = CublasLtMatmul(self.device, declared)
+                theirs = schedule(library, problem, scratch.nested("cublaslt"))
+                return [*theirs, *map(Standby, steps)]
         return steps
 
     def gemm(
@@ -71,6 +84,6 @@ class AmpereMatmul(TensorCoreMatmul[CudaDevice]):
     def rank(self, problem: Matmul) -> Rank:
         if self.device.capability == HOPPER:
             return Rank.LAST
-        is_slower = suits_cublaslt(self.device.capability, problem)
+        is_slower = self.declared.m != RUNTIME and suits_cublaslt(self.device.capability, problem)
         is_slower = is_slower or (may_defer(problem) and suits_plain_floats(self, problem))
         return Rank.SECOND if is_slower else Rank.FIRST

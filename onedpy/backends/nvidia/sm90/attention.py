@@ -55,7 +55,6 @@ class HopperAttention(TensorCoreAttention):
     name = "sm90"
     block_m = 128
     max_cluster = HOPPER_CLUSTER
-    decode_tiles_per_wave = 80
 
     def can_load(self, desc: MemoryDesc) -> bool:
         return tensor_map.is_addressable(desc)

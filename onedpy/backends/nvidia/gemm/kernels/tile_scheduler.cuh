@@ -1,4 +1,5 @@
-// The persistent tile scheduler: which tiles of dst a block computes, and in what order.
+// The tile scheduler: which tiles of dst a block computes, and in what order. Hopper's blocks are
+// persistent, and the other family's each take one tile.
 //
 // A cluster has MULTICAST x SPLIT_K blocks. The MULTICAST neighbours along N have the same rows,
 // and share each load of src. The SPLIT_K blocks have the same tile, and each take a part of K.
