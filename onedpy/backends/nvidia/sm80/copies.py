@@ -82,7 +82,7 @@ class ChunkedTensor:
         return cls(weights, count, width, rows, runs, _batch_strides(desc))
 
     def definition(self, name: str, slots: KernelArguments, *, is_ragged: bool) -> str:
-        """The type through which kernels/pipeline.cuh finds it. Its sizes take slots here."""
+        """The type through which kernels/copier.cuh finds it. Its sizes take slots here."""
 
         def size(field: str, value: int) -> Any:
             return Expr(f"u32({slots.size((name, field), value)})")
@@ -104,10 +104,8 @@ struct {name} {{
 def _run_stride(desc: MemoryDesc) -> int:
     """The elements from one run of a row to the next, or 0 if the row is not made of runs."""
     run, (stride, blocks) = RUN_CHUNKS * CHUNK_BYTES * 8 // desc.dtype.bits, desc.axes[-1]
-    if desc.dims[-1] == 1 or merged((*blocks, Factor(2, stride)))[0] == (
-        2 * desc.axes[-1].block,
-        1,
-    ):
+    first, *others = merged((*blocks, Factor(2, stride)))
+    if desc.dims[-1] == 1 or (first.stride == 1 and not others):
         return run
     return stride if blocks == ((run, 1),) else 0
 

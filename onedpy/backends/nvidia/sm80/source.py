@@ -46,17 +46,15 @@ class AmpereSource(GemmSource):
         types = f'#define A_TYPE "{a}"\n#define B_TYPE "{b}"'
         return Parts(
             instructions=cuh("sm80", "instructions"),
-            pipeline="\n".join((types, self._tensors, cuh("sm80", "pipeline"))),
+            pipeline="\n".join((types, self._tensors, cuh("sm80", "copier", "pipeline"))),
             mainloop=cuh("sm80", "mma", f"mainloop_{mainloop.kind}"),
             kernel=cuh("sm80", "matmul"),
         )
 
     def own_constants(self, tiling: Tiling) -> dict[str, int]:
         mainloop, epilogue = self.mainloop, self.epilogue
-        has_few_operands = (
-            epilogue.registers(epilogue.subtile_rows(tiling)) <= FEW_OPERAND_REGISTERS
-        )
-        dst = self.problem.dst.desc
+        registers, dst = epilogue.registers(epilogue.subtile_rows(tiling)), self.problem.dst.desc
+        has_few_operands = registers <= FEW_OPERAND_REGISTERS
         return {
             "TILES": tiling.tiles_per_warpgroup,
             "MULTIPLIES_FP8": cast(Ampere, tiling.arch).multiplies_fp8,

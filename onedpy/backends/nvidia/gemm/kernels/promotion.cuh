@@ -43,8 +43,8 @@ FUNCTION void stage_rows(const Args& args, const Tile& tile, int warpgroup, int 
   for (int i = 0; i < COUNT; i += WARPGROUP_SIZE) {
     // Neighbouring threads read neighbouring scales.
     const int group = SRC_SCALES_K_MAJOR ? thread % STAGED_GROUPS : (i + thread) / WARPGROUP_M;
-    const int row =
-        SRC_SCALES_K_MAJOR ? i / STAGED_GROUPS + thread / STAGED_GROUPS : (i + thread) % WARPGROUP_M;
+    const int row = SRC_SCALES_K_MAJOR ? i / STAGED_GROUPS + thread / STAGED_GROUPS
+                                       : (i + thread) % WARPGROUP_M;
     const u32 k = staged_k(args, tile, warpgroup, k_tile, group);
     const Coord at = {tile.batch, u32(min(tile.row + row, tile.row_end - 1)), k};
     float scale = read<SrcScales>(args, at);

@@ -1,5 +1,5 @@
-// Wrappers for PTX instructions that every card from compute capability 8.0 on has. Shared memory is
-// named by 32-bit addresses throughout, which is how the instructions take it.
+// Wrappers for PTX instructions that every card from compute capability 8.0 on has. Shared memory
+// is named by 32-bit addresses throughout, which is how the instructions take it.
 
 #define METHOD __device__ __forceinline__
 

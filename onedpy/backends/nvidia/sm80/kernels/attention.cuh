@@ -58,9 +58,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_prefill($para
   for (index_t round = 0; find_tile(round, tile); ++round) {
     const index_t batch = tile.batch, head = tile.head, kv_head = head / $group;
     const auto fill_keys = [&](int first) {
-      key_buffer.fill(first, tile.keys.length, [&](index_t key, index_t column) { return $key_address; });
+      key_buffer.fill(first, tile.keys.length,
+                      [&](index_t key, index_t column) { return $key_address; });
     };
-    query_buffer.fill(tile.query, $queries, [&](index_t query, index_t column) { return $query_address; });
+    query_buffer.fill(tile.query, $queries,
+                      [&](index_t query, index_t column) { return $query_address; });
     fill_keys(tile.first_key);
 
     float sums[SUMS] = {};
@@ -70,21 +72,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_prefill($para
     const int first_seen = first_key(tile.keys, first_query + WARP_M - 1);
     const int end_seen = end_key(tile.keys, first_query);
     const auto load_queries = [&](int step) {
-      ldmatrix_x4(own_queries[step], query_buffer.address(warp * WARP_M + lane % 16, 2 * step + lane / 16));
+      const u32 row = warp * WARP_M + lane % 16;
+      ldmatrix_x4(own_queries[step], query_buffer.address(row, 2 * step + lane / 16));
     };
     await_buffer();
     UNROLL for (int step = 0; HOLDS_QUERIES && step < HEAD_STEPS; ++step) load_queries(step);
 
 #pragma unroll 1
     for (int first = tile.first_key; first < tile.end_key; first += BLOCK_N) {
-      value_buffer.fill(first, tile.keys.length, [&](index_t key, index_t column) { return $value_address; });
+      value_buffer.fill(first, tile.keys.length,
+                        [&](index_t key, index_t column) { return $value_address; });
       float scores[SCORES] = {};
       UNROLL for (int step = 0; step < HEAD_STEPS; ++step) {
         if (!HOLDS_QUERIES) load_queries(step);
         const u32(&a)[4] = own_queries[step];
         UNROLL for (int key = 0; key < BLOCK_N; key += 16) {
           u32 b[4];
-          ldmatrix_x4(b, key_buffer.address(key + lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2));
+          const u32 row = key + lane % 8 + lane / 16 * 8;
+          ldmatrix_x4(b, key_buffer.address(row, 2 * step + lane / 8 % 2));
           mma(scores + key / 2, a[0], a[1], a[2], a[3], b[0], b[1]);
           mma(scores + key / 2 + 4, a[0], a[1], a[2], a[3], b[2], b[3]);
         }

@@ -79,7 +79,8 @@ FUNCTION void load_slab(const Pipeline& pipeline, int warpgroup, int i, int firs
                         u32 (&to)[4]) {
   const u32 lane = threadIdx.x % WARP_SIZE, row = (lane % 8 + lane / 16 * 8) % SLAB_ROWS;
   const u32 start = src_offset(i / MMAS_PER_ATOM, first_row + row, warpgroup);
-  const u32 address = pipeline.address(start + src_chunk(row, i % MMAS_PER_ATOM * 2 + lane / 8 % 2));
+  const u32 chunk = i % MMAS_PER_ATOM * 2 + lane / 8 % 2;
+  const u32 address = pipeline.address(start + src_chunk(row, chunk));
   SLAB_ROWS == 8 ? ldmatrix_x2(to, address) : ldmatrix_x4(to, address);
 }
 
