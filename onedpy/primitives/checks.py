@@ -10,6 +10,9 @@ from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import MAX_RANK
 
+MAX_DIM = 2**31 - 1
+"""The limit on a matmul's M, N, K and batch dims, and on what a convolution has in their place."""
+
 
 def one_of(what: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
@@ -55,6 +58,18 @@ def equal_dims(dims: Mapping[str, tuple[int, ...]], first: str, *others: str) ->
             raise InvalidArgument(
                 f"{first} {dims[first]} and {name} {dims[name]} must have equal dims"
             )
+
+
+def check_factors(operation: str, tensors: Mapping[str, MemoryDesc], accumulation: str) -> None:
+    """Raise unless "src" and "weights" have types that can be multiplied, and added in this mode."""
+    for name in ("src", "weights"):
+        dtype = tensors[name].dtype
+        if dtype in (DataType.s32, DataType.e8m0):
+            raise InvalidArgument(
+                f"{name} is {dtype}: a {operation} takes floats, and integers of 8 or 4 bits"
+            )
+        if accumulation == "s32" and not dtype.is_integer:
+            raise InvalidArgument(f"s32 accumulation needs integers; {name} is {dtype}")
 
 
 def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:

@@ -9,9 +9,8 @@ from typing import ClassVar, TypeAlias
 from onedpy.errors import InvalidArgument
 from onedpy.execution.descriptor import PrimitiveDesc, describe
 from onedpy.memory.desc import MemoryDesc
-from onedpy.memory.dtypes import DataType
 from onedpy.primitives.attr import Attr
-from onedpy.primitives.checks import broadcast_exactly
+from onedpy.primitives.checks import MAX_DIM, broadcast_exactly, check_factors
 from onedpy.primitives.epilogue import BinaryStage, Stage
 from onedpy.primitives.operand import Quantized
 from onedpy.primitives.operation import Argument, Descs, Dims, Operation, Role
@@ -19,9 +18,6 @@ from onedpy.primitives.problem import Matmul, Problem
 from onedpy.runtime.engine import Engine
 
 Shape: TypeAlias = tuple[int, ...]
-
-MAX_DIM = 2**31 - 1
-"""The limit on M, N, K and each batch dim."""
 
 
 class MatmulOperation(Operation):
@@ -37,14 +33,7 @@ class MatmulOperation(Operation):
         src, weights, dst = dims["src"], dims["weights"], dims["dst"]
         if error := self.shape_error(src, weights, dst):
             raise InvalidArgument(f"src {src}, weights {weights} and dst {dst}{error}")
-        for name in ("src", "weights"):
-            dtype = self.tensors[name].dtype
-            if dtype in (DataType.s32, DataType.e8m0):
-                raise InvalidArgument(
-                    f"{name} is {dtype}: a matmul takes floats, and integers of 8 or 4 bits"
-                )
-            if self.attr.accumulation == "s32" and not dtype.is_integer:
-                raise InvalidArgument(f"s32 accumulation needs integers; {name} is {dtype}")
+        check_factors("matmul", self.tensors, self.attr.accumulation)
 
     def shape_error(self, src: Shape, weights: Shape, dst: Shape) -> str | None:
         if error := self.batch_error(src[:-2], weights[:-2], dst[:-2]):

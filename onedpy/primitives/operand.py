@@ -58,6 +58,11 @@ class Operand:
         groups = self.groups and (*self.groups[:-2], self.groups[-1], self.groups[-2])
         return Operand(self.name, self.desc.mT, groups)
 
+    def take(self, sources: Sequence[int | None]) -> Operand:
+        """The same bytes, where dim i is `sources[i]`, or a new dim of 1 for None."""
+        groups = self.groups and tuple(1 if d is None else self.groups[d] for d in sources)
+        return Operand(self.name, self.desc.take(sources), groups)
+
     def as_matrix(self) -> Operand:
         """A vector as a matrix of one column. A matrix stays as it is."""
         return self if self.desc.rank == 2 else Operand(self.name, self.desc.take([0, None]))

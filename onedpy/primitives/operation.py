@@ -112,6 +112,13 @@ class Operation(ABC):
         """
         return ([(name, d) for name in self.tensors] for d in range(self.tensors["dst"].rank))
 
+    def derived_dims(self, dims: Dims, default: int) -> Dims:
+        """Fill in the runtime dims that no tie decides, such as the size of a pooled image.
+
+        One that nothing decides becomes `default`, or a size near it that the shape rule allows.
+        """
+        return dims
+
     def span(self, name: str, dims: Dims) -> tuple[int, ...]:
         """The dims that an argument broadcasts against."""
         return dims["dst"]
@@ -307,7 +314,7 @@ class Operation(ABC):
             for name, d in free:
                 if dims[name][d] == RUNTIME:
                     dims[name][d] = extent
-        result = {name: tuple(extents) for name, extents in dims.items()}
+        result = self.derived_dims({name: tuple(each) for name, each in dims.items()}, default)
         self.check(result)
         return result
 
