@@ -61,7 +61,7 @@ def equal_dims(dims: Mapping[str, tuple[int, ...]], first: str, *others: str) ->
 
 
 def check_factors(operation: str, tensors: Mapping[str, MemoryDesc], accumulation: str) -> None:
-    """Raise unless "src" and "weights" have types that can be multiplied, and added in this mode."""
+    """Raise unless "src" and "weights" can be multiplied, and then added in this mode."""
     for name in ("src", "weights"):
         dtype = tensors[name].dtype
         if dtype in (DataType.s32, DataType.e8m0):

@@ -13,7 +13,7 @@ from onedpy.primitives.problem import Problem
 
 @dataclass(frozen=True, kw_only=True)
 class Convolution(Problem):
-    """dst = epilogue(Σ dequantised src × dequantised weights), over a window and a group's channels.
+    """dst = epilogue(Σ dequantised src × dequantised weights), over a window of a group's inputs.
 
     src is [N, IC, *spatial], the weights are [OC, IC / groups, *kernel], and dst is
     [N, OC, *spatial]. A tap outside src adds nothing, whatever src's zero points. Scales that are

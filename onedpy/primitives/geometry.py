@@ -95,7 +95,7 @@ class Window(tuple[Slide, ...]):
         )
 
     def check(self, image: Shape, result: Shape, names: tuple[str, str] = ("src", "dst")) -> None:
-        """Raise unless sliding over the first tensor gives the second. Both are [N, C, *spatial]."""
+        """Raise unless sliding over `image` gives `result`. Both are [N, C, *spatial]."""
         if len(image) != len(result) or image[0] != result[0]:
             raise InvalidArgument(
                 f"{names[0]} {image} and {names[1]} {result} must have one rank and one batch"
