@@ -10,48 +10,27 @@ import ctypes
 import functools
 import importlib.metadata
 import os
-from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_void_p
 from typing import NamedTuple
 
 import onedpy as od
+from tests.onednn.constructors import DATA_TYPES, Dims, constructor, sources
 
-_DATA_TYPES = {
-    "f16": 1,
-    "bf16": 2,
-    "f32": 3,
-    "s32": 4,
-    "s8": 5,
-    "u8": 6,
-    "f64": 7,
-    "f8_e5m2": 9,
-    "f8_e4m3": 10,
-    "s4": 11,
-    "u4": 12,
-    "e8m0": 13,
-    "f4_e2m1": 14,
-}
 ELTWISE = (
     *("relu", "tanh", "elu", "square", "abs", "sqrt", "linear", "soft_relu", "hardsigmoid"),
     *("logistic", "exp", "gelu_tanh", "swish", "log", "clip", "clip_v2", "pow", "gelu_erf"),
     *("round", "mish", "hardswish"),
 )
 BINARY = ("add", "mul", "max", "min", "div", "sub", "ge", "gt", "le", "lt", "eq", "ne")
-REDUCTIONS = (
-    *("max", "min", "sum", "mul", "mean"),
-    *("norm_lp_max", "norm_lp_sum", "norm_lp_power_p_max", "norm_lp_power_p_sum"),
-)
 _FIRST_ELTWISE, _FIRST_BINARY, _SELECT = 0x20, 0x1FFF0, 0x1FFFC
-_FIRST_REDUCTION, _SOFTMAX, _LOG_SOFTMAX = 0x2FFF2, 0x30000, 0x30001
-_INFERENCE = 96
-_NORM_FLAGS, _RMS = {"variance": 0x1, "gamma": 0x2, "beta": 0x4}, 0x20
 
 _ARGS = {"src": 1, "dst": 17, "weights": 33, "bias": 41}
 _ARGS |= {"mean": 49, "variance": 50, "gamma": 51, "beta": 52}
 _ARG_SRC_1, _ARG_SRC_2, _ARG_SCALES, _ARG_ZERO_POINTS, _ARG_POST_OP = 2, 3, 4096, 8192, 32768
-_QUERY_PADDED_DIMS = 260
+_FIRST_OF_MANY_SOURCES, _TAG_ANY = 1024, 1
+_QUERY_IMPL, _QUERY_ARG_DESC, _QUERY_PADDED_DIMS = 8, 255, 260
 _STATIC, _DYNAMIC_MX, _DYNAMIC_FP = 1, 2, 3
 _CPU, _IN_ORDER, _ALLOCATE = 1, 1, c_void_p(-1)
-_Dims = c_int64 * 12
 
 
 class Refused(Exception):
@@ -90,6 +69,7 @@ def _library():
         ctypes.CDLL(os.path.join(folder, name), ctypes.RTLD_GLOBAL)
     library = ctypes.CDLL(os.path.join(folder, "libdnnl.so.3"))
     library.dnnl_memory_desc_get_size.restype = c_size_t
+    library.dnnl_primitive_desc_query_md.restype = c_void_p
     return library
 
 
@@ -126,16 +106,18 @@ class _Handles(contextlib.ExitStack):
         def new(constructor, *arguments):
             return self.new("memory_desc", f"memory_desc_{constructor}", *arguments)
 
-        head = len(desc.dims), _Dims(*desc.dims), _DATA_TYPES[desc.dtype]
-        if desc.tag:
+        head = len(desc.dims), Dims(*desc.dims), DATA_TYPES[desc.dtype]
+        if desc.tag == "any":
+            md = new("create_with_tag", *head, _TAG_ANY)
+        elif desc.tag:
             md = new("create_with_string_tag", *head, c_char_p(desc.tag.encode()))
         else:
-            md = new("create_with_strides", *head, desc.strides and _Dims(*desc.strides))
+            md = new("create_with_strides", *head, desc.strides and Dims(*desc.strides))
         for method, first, *rest in desc.steps:
             if method == "submemory":
-                md = new("create_submemory", md, _Dims(*first), _Dims(*rest[0]))
+                md = new("create_submemory", md, Dims(*first), Dims(*rest[0]))
             elif method == "reshape":
-                md = new("reshape", md, len(first), _Dims(*first))
+                md = new("reshape", md, len(first), Dims(*first))
             else:
                 md = new("permute_axes", md, (c_int * len(first))(*first))
         return md
@@ -146,7 +128,7 @@ class _Handles(contextlib.ExitStack):
             operand, condition = (mds.get(f"post_op_{index}{end}") for end in ("", "_condition"))
             match op:
                 case od.Sum():
-                    dtype = _DATA_TYPES[str(op.dtype)] if op.dtype else 0
+                    dtype = DATA_TYPES[str(op.dtype)] if op.dtype else 0
                     kind, arguments = "sum", (c_float(op.scale), op.zero_point, dtype)
                 case od.Eltwise():
                     alg = _FIRST_ELTWISE + ELTWISE.index(op.alg)
@@ -160,11 +142,13 @@ class _Handles(contextlib.ExitStack):
             _call(f"post_ops_append_{kind}", handle, *arguments)
         return handle
 
-    def attr(self, attr, mds):
+    def attr(self, attr, mds, slots, is_grouped):
         def common(tensor, given):
-            groups = given.groups or ()
-            dtype = _DATA_TYPES[str(given.dtype)]
-            return handle, _ARGS[tensor], given.mask, len(groups), _Dims(*groups), dtype
+            groups, mask = given.groups or (), given.mask
+            if is_grouped and tensor == "weights":
+                mask = mask << 1 | mask & 1
+            dtype = DATA_TYPES[str(given.dtype)]
+            return handle, slots[tensor], mask, len(groups), Dims(*groups), dtype
 
         handle = self.new("primitive_attr", "primitive_attr_create")
         for tensor, scales in attr.scales.items():
@@ -185,74 +169,115 @@ def _mapped(memory):
     _call("memory_unmap_data", memory, address)
 
 
-def _arg(name, attr):
+def _arg(name, attr, slots):
     if name.startswith("post_op_"):
         index = int(name.split("_")[2])
         slot = _ARGS["weights"] if isinstance(attr.post_ops[index], od.PRelu) else _ARG_SRC_1
         return _ARG_POST_OP * (index + 1) | (_ARG_SRC_2 if name.endswith("condition") else slot)
-    tensor, _, kind = name.partition("_")
-    return _ARGS[tensor] | {"": 0, "scales": _ARG_SCALES, "zero_points": _ARG_ZERO_POINTS}[kind]
+    for suffix, bit in (("_scales", _ARG_SCALES), ("_zero_points", _ARG_ZERO_POINTS)):
+        if name.endswith(suffix):
+            return slots[name.removesuffix(suffix)] | bit
+    return slots[name]
 
 
-def _constructor(kind, options, descs, mds):
-    """The function that describes a primitive, and its arguments before the attributes."""
-    engine, src, dst = _engine(), mds["src"], mds["dst"]
-    name = "primitive_desc_create"
-    match kind:
-        case "matmul":
-            return f"matmul_{name}", engine, src, mds["weights"], mds.get("bias"), dst
-        case "reorder":
-            return f"reorder_{name}", src, engine, dst, engine
-        case "softmax":
-            alg = _LOG_SOFTMAX if options["log"] else _SOFTMAX
-            return f"softmax_forward_{name}", engine, _INFERENCE, alg, src, dst, options["axis"]
-        case "layer_norm":
-            flags = sum(_NORM_FLAGS.get(arg, 0) for arg in mds) + _RMS * options["rms"]
-            gamma_type = _DATA_TYPES[descs["gamma"].dtype if "gamma" in descs else "f32"]
-            rest = src, dst, mds.get("variance"), gamma_type, c_float(options["eps"]), flags
-            return f"layer_normalization_forward_{name}_v2", engine, _INFERENCE, *rest
-        case "reduction":
-            alg = _FIRST_REDUCTION + REDUCTIONS.index(options["alg"])
-            p, eps = (c_float(options.get(number, 0)) for number in ("p", "eps"))
-            return f"reduction_{name}", engine, alg, src, dst, p, eps
+def _with_groups(weights, groups):
+    """A convolution's weights, with oneDNN's extra leading dim."""
+    dims = groups, weights.dims[0] // groups, *weights.dims[1:]
+    if weights.tag == "any":
+        return weights._replace(dims=dims)
+    return weights._replace(steps=(*weights.steps, ("reshape", dims)))
+
+
+class Primitive(_Handles):
+    """A primitive of oneDNN's, with its arguments. It is named, and takes options, as in onedpy.
+
+    `descs` has a `Desc` for each argument, and `data` has its bytes. Those of a tensor whose tag is
+    "any" are row-major, and oneDNN reorders them to and from its choice. `impl` names its kernel.
+    """
+
+    def __init__(self, kind, options, descs, data, attr):
+        super().__init__()
+        slots = dict(_ARGS)
+        if kind in ("concat", "sum"):
+            slots |= {name: _FIRST_OF_MANY_SOURCES + n for n, name in enumerate(sources(descs))}
+        if is_grouped := kind.endswith("convolution") and options.get("groups", 1) > 1:
+            descs = descs | {"weights": _with_groups(descs["weights"], options["groups"])}
+        mds = {name: self.desc(desc) for name, desc in descs.items()}
+        attributes = self.attr(attr, mds, slots, is_grouped)
+        if kind == "matmul" and descs["src"].dtype == "f32":
+            _call("primitive_attr_set_fpmath_mode_v2", attributes, 0, 1)  # strict, apply_to_int
+        pd = self._describe(kind, options, descs, mds, attributes)
+        impl = c_char_p()
+        _call("primitive_desc_query", pd, _QUERY_IMPL, 0, byref(impl))
+        self.impl = impl.value.decode()
+
+        self._given, self._reorders_back, args = {}, {}, {}
+        for name, raw in data.items():
+            slot, is_any = _arg(name, attr, slots), descs[name].tag == "any"
+            desc = descs[name]._replace(tag=None) if is_any else descs[name]
+            md = self.desc(desc)
+            given = args[slot] = self._holding(raw, desc, md)
+            self._given[name] = given, len(raw)
+            if is_any:
+                chosen = c_void_p(
+                    _library().dnnl_primitive_desc_query_md(pd, _QUERY_ARG_DESC, slot)
+                )
+                args[slot] = self.new("memory", "memory_create", chosen, _engine(), _ALLOCATE)
+                self._reorder(md, given, chosen, args[slot])()
+                if name == "dst":
+                    self._reorders_back[name] = self._reorder(chosen, args[slot], md, given)
+        self.execute = self._bound(pd, args)
+        """Runs the primitive, and waits for it."""
+
+    def read(self, name):
+        """An argument's bytes."""
+        if name in self._reorders_back:
+            self._reorders_back[name]()
+        memory, size = self._given[name]
+        with _mapped(memory) as address:
+            return ctypes.string_at(address, size)
+
+    def _describe(self, kind, options, descs, mds, attributes=None):
+        call = constructor(_engine(), kind, options, descs, mds)
+        return self.new("primitive_desc", *call, attributes)
+
+    def _holding(self, raw, desc, md):
+        """A view's memory is its parent's, which is what `raw` holds."""
+        parent = self.desc(desc._replace(steps=()))
+        assert len(raw) <= _library().dnnl_memory_desc_get_size(parent), desc
+        owner = self.new("memory", "memory_create", parent, _engine(), _ALLOCATE)
+        with _mapped(owner) as address:
+            ctypes.memmove(address, raw, len(raw))
+        buffer = c_void_p()
+        _call("memory_get_data_handle", owner, byref(buffer))
+        return self.new("memory", "memory_create", md, _engine(), buffer)
+
+    def _bound(self, pd, args):
+        primitive = self.new("primitive", "primitive_create", pd)
+        table = (_ExecArg * len(args))(*args.items())
+
+        def execute():
+            _call("primitive_execute", primitive, _stream(), len(table), table)
+            _call("stream_wait", _stream())
+
+        return execute
+
+    def _reorder(self, src_md, src, dst_md, dst):
+        pd = self._describe("reorder", {}, {}, {"src": src_md, "dst": dst_md})
+        return self._bound(pd, {_ARGS["src"]: src, _ARGS["dst"]: dst})
 
 
 def run(kind, options, descs, data, attr):
-    """Run a primitive, which is named as in onedpy. Returns every argument's bytes after it."""
-    with _Handles() as handles:
-        mds = {name: handles.desc(desc) for name, desc in descs.items()}
-        attributes = handles.attr(attr, mds)
-        if kind == "matmul" and descs["src"].dtype == "f32":
-            _call("primitive_attr_set_fpmath_mode_v2", attributes, 0, 1)  # strict, apply_to_int
-        pd = handles.new("primitive_desc", *_constructor(kind, options, descs, mds), attributes)
-        primitive = handles.new("primitive", "primitive_create", pd)
-
-        memories = {}
-        for name, raw in data.items():
-            # A view's memory is its parent's, which is what `data` holds.
-            parent = handles.desc(descs[name]._replace(steps=()))
-            assert len(raw) <= _library().dnnl_memory_desc_get_size(parent), name
-            owner = handles.new("memory", "memory_create", parent, _engine(), _ALLOCATE)
-            with _mapped(owner) as address:
-                ctypes.memmove(address, raw, len(raw))
-            buffer = c_void_p()
-            _call("memory_get_data_handle", owner, byref(buffer))
-            memories[name] = handles.new("memory", "memory_create", mds[name], _engine(), buffer)
-
-        args = [_ExecArg(_arg(name, attr), memory) for name, memory in memories.items()]
-        _call("primitive_execute", primitive, _stream(), len(args), (_ExecArg * len(args))(*args))
-        _call("stream_wait", _stream())
-        results = {}
-        for name, memory in memories.items():
-            with _mapped(memory) as address:
-                results[name] = ctypes.string_at(address, len(data[name]))
-        return results
+    """Run a `Primitive` once. Returns every argument's bytes after it."""
+    with Primitive(kind, options, descs, data, attr) as primitive:
+        primitive.execute()
+        return {name: primitive.read(name) for name in data}
 
 
 def measure(desc):
     """A descriptor's size in bytes, and its padded dims."""
     with _Handles() as handles:
         md = handles.desc(desc)
-        padded = POINTER(_Dims)()
+        padded = POINTER(Dims)()
         _call("memory_desc_query", md, _QUERY_PADDED_DIMS, byref(padded))
         return _library().dnnl_memory_desc_get_size(md), tuple(padded[0][: len(desc.dims)])
