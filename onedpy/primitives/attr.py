@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -152,7 +153,7 @@ class ByTensor(Mapping[str, T]):
         if not isinstance(given, Mapping | None):
             raise InvalidArgument(f"{what} must map tensor names to {kind.__name__}: {given!r}")
         items = (given or {}).items()
-        self._items = {one_of(f"{what} key", key, QUANTISABLE): value for key, value in items}
+        self._items = {_tensor_name(what, key): value for key, value in items}
         for key, value in self._items.items():
             if not isinstance(value, kind):
                 raise InvalidArgument(f"{what}[{key!r}] must be {kind.__name__}, not {value!r}")
@@ -181,7 +182,8 @@ class Attr:
     x / dst_scale + dst_zero_point. An implementation honours every attribute, or declines.
 
     Args:
-        scales: Scales by tensor: "src", "weights", "src_1", "query", "key", "value" or "dst".
+        scales: Scales by tensor: "src", "weights", "query", "key", "value", "dst", or a further
+            source: "src_1", "src_2" and so on.
         zero_points: ZeroPoints by tensor, likewise.
         post_ops: Up to 32 of Sum, Eltwise, Binary, Select and PRelu. They apply in order, in f32,
             or in f64 if a tensor is f64.
@@ -261,6 +263,12 @@ class Attr:
             _check_scales_are_per_row(self.scales["dst"], dst)
         if self.is_dynamic and "dst" in self.zero_points:
             _check_zero_points_fit(self.zero_points["dst"].dtype, dst.dtype)
+
+
+def _tensor_name(what: str, key: object) -> str:
+    """A sum or a concat has any number of sources, so no table can list them all."""
+    is_source = isinstance(key, str) and re.fullmatch("src_[1-9][0-9]*", key)
+    return str(key) if is_source else one_of(f"{what} key", key, QUANTISABLE)
 
 
 def _check_scales_are_per_row(scales: Scales, dst: MemoryDesc) -> None:

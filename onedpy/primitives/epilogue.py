@@ -43,6 +43,8 @@ class BinaryStage:
     scales: Operand | None = None
     zero_points: Operand | None = None
     """`scales` and `zero_points` dequantise the operand."""
+    factor: float = 1.0
+    """What the operand is then multiplied by, as a term of a sum is."""
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -50,7 +52,7 @@ class BinaryStage:
 
     def apply(self, m: Math, x: Value, load: Load) -> Value:
         y = apply(dequantization(self._tensor), m, load(self.operand), load)
-        return BINARY[self.alg](m, x, y)
+        return BINARY[self.alg](m, x, y if self.factor == 1 else value(m, self.factor) * y)
 
     @property
     def _tensor(self) -> Quantized:
@@ -100,6 +102,8 @@ class NormalizeStage:
     mean: Operand | None
     variance: Operand
     eps: float
+    is_per_channel: bool = False
+    """Whether all the pixels of a channel share its statistics, and the γ and β that follow."""
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -107,7 +111,7 @@ class NormalizeStage:
 
     def apply(self, m: Math, x: Value, load: Load) -> Value:
         centred = x - load(self.mean) if self.mean else x
-        return centred * (1.0 / m.sqrt(load(self.variance) + value(m, self.eps)))
+        return centred * EltwiseStage("rsqrt", self.eps).apply(m, load(self.variance), load)
 
 
 Stage: TypeAlias = EltwiseStage | BinaryStage | SumStage | SelectStage | NormalizeStage
@@ -187,6 +191,11 @@ def apply(stages: Iterable[Stage], m: Math, x: Value, load: Load) -> Value:
 def operands(stages: Iterable[Stage]) -> tuple[Operand, ...]:
     """The operands that the stages read, each once, in order."""
     return tuple(dict.fromkeys(operand for stage in stages for operand in stage.operands))
+
+
+def affine(gamma: Operand | None, beta: Operand | None) -> tuple[Stage, ...]:
+    """The stages that scale and shift a norm's result."""
+    return _combine(("mul", gamma), ("add", beta))
 
 
 def dequantization(tensor: Quantized) -> tuple[Stage, ...]:

@@ -102,6 +102,7 @@ ELTWISE: dict[str, Callable[[Math, Value, Value, Value], Value]] = {
     "pow": lambda m, x, a, b: a * m.pow(x, b),
     "relu": _relu,
     "round": lambda m, x, a, b: m.rint(x),
+    "rsqrt": lambda m, x, a, b: 1.0 / m.sqrt(x + a),
     "saturate": lambda m, x, a, b: m.where(m.compare(x, "==", x), _clip(m, x, -a, a), x),
     "soft_relu": lambda m, x, a, b: _softplus(m, a * x) / a,
     "sqrt": lambda m, x, a, b: m.sqrt(x),
@@ -127,7 +128,7 @@ BINARY: dict[str, Callable[[Math, Value, Value], Value]] = {
 }
 
 
-INTERNAL = ("prelu", "saturate")
+INTERNAL = ("prelu", "rsqrt", "saturate")
 """Algorithms that lowering uses, but that are no Eltwise or Binary post-op."""
 
 

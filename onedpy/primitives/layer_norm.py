@@ -10,7 +10,7 @@ from onedpy.execution.descriptor import PrimitiveDesc, describe
 from onedpy.memory.desc import MemoryDesc
 from onedpy.primitives.attr import Attr
 from onedpy.primitives.checks import checked_desc, equal_dims, flag, real
-from onedpy.primitives.epilogue import BinaryStage, NormalizeStage, Stage
+from onedpy.primitives.epilogue import NormalizeStage, affine
 from onedpy.primitives.formulas import Scalar
 from onedpy.primitives.operand import Operand
 from onedpy.primitives.operation import Argument, Descs, Dims, Operation, Role, floats
@@ -73,13 +73,12 @@ class LayerNormOperation(Operation):
     def lower(self, descs: Descs) -> Problem:
         names = "gamma", "beta", *STATISTICS
         gamma, beta, mean, variance = (self.operand(name, descs) for name in names)
-        eps, steps = Scalar(self.options.eps), (("mul", gamma), ("add", beta))
-        affine: list[Stage] = [BinaryStage(alg, operand) for alg, operand in steps if operand]
+        eps, stages = Scalar(self.options.eps), affine(gamma, beta)
         if variance:
             stage = NormalizeStage(mean, variance, eps)
-            return Elementwise(**self.src_to_dst(descs, stage, *affine))
+            return Elementwise(**self.src_to_dst(descs, stage, *stages))
         return Norm(
-            **self.src_to_dst(descs, *affine),
+            **self.src_to_dst(descs, *stages),
             axes=(descs["src"].rank - 1,),
             batch_invariant=self.attr.batch_invariant,
             eps=eps,

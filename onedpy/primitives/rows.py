@@ -89,6 +89,23 @@ class Norm(Rows):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ImageNorm(Norm):
+    """A norm of [N, groups, channels of a group, pixels], along the last two dims and perhaps N.
+
+    It is a Norm like any other. But its rows are few and long, and with channels last they are
+    short runs that interleave, so an engine may prefer to find all the statistics first.
+    """
+
+    @property
+    def is_interleaved(self) -> bool:
+        """Whether several groups lie between one pixel of a channel and the next."""
+        src = self.src.desc
+        if not src.strides or src.dims[1] == 1 or src.dims[3] == 1:
+            return False
+        return src.strides[1] == src.dims[2] and (src.dims[2] == 1 or src.strides[2] == 1)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Reduction(Rows):
     """dst = epilogue(`finish` of a row's `term`s, which `combine` joins). dst has 1 in `axes`."""
 
