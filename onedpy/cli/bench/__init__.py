@@ -57,6 +57,9 @@ def add_parser(add: Callable[..., argparse.ArgumentParser]) -> None:
         ("--start", 0, "leave out the problems before index N"),
     ):
         parser.add_argument(name, type=grammar.count, default=default, metavar="N", help=text)
+    parser.add_argument(
+        "--per-driver", action="store_true", help="--sample takes N of each driver's problems"
+    )
     parser.add_argument("--csv", metavar="FILE", help="also write a row for each problem to FILE")
     parser.add_argument("--quiet", action="store_true", help="print only failures and the summary")
     parser.add_argument(
@@ -106,7 +109,8 @@ def _choose(cases: Cases, options: argparse.Namespace) -> tuple[Iterator[Case], 
     if options.sample is None:
         chosen, total = cases.matching(indices), len(indices) if cases.is_exact else None
     else:
-        sample = cases.sample(indices, options.sample, options.seed)
+        parts = cases.by_driver(indices) if options.per_driver else [indices]
+        sample = [c for part in parts for c in cases.sample(part, options.sample, options.seed)]
         chosen, total = iter(sample), len(sample)
     if (first := next(chosen, None)) is None:
         raise BadInput("--match, --start or --sample leaves no problem to run")

@@ -21,7 +21,7 @@ class Combinations:
     """The cases that a shape stands for under some flags, of which the last varies fastest."""
 
     def __init__(self, driver: type[Problem], values: Mapping[str, Sequence[str]]) -> None:
-        self._driver, self._values = driver, dict(values)
+        self.driver, self._values = driver, dict(values)
         # A flag such as --bia_mask varies fastest of all, and only in the cases that it applies to.
         flags = flags_of(driver).items()
         self._dependent = {n: f.only_with for n, f in flags if f.only_with and n in values}
@@ -50,7 +50,7 @@ class Combinations:
                 place, choice = divmod(place, len(self._values[name]))
                 flags[name] = self._values[name][choice]
         flags = {name: value for name, value in flags.items() if value}
-        return Case(index, shape.origin, self._driver, flags, shape.text)
+        return Case(index, shape.origin, self.driver, flags, shape.text)
 
 
 class Cases:
@@ -98,6 +98,14 @@ class Cases:
             draws *= 4
         kept = [case.index for case in self.matching(indices)]
         return [self._at(index) for index in sorted(rng.sample(kept, min(count, len(kept))))]
+
+    def by_driver(self, indices: range) -> Iterator[range]:
+        """The indices, cut wherever the driver changes."""
+        drivers = [combinations.driver for _, combinations, _ in self._shapes]
+        changes = (n for n in range(1, len(drivers)) if drivers[n] is not drivers[n - 1])
+        cuts = [0, *(self._starts[n] for n in changes), self.total]
+        for start, stop in itertools.pairwise(cuts):
+            yield range(max(start, indices.start), min(stop, indices.stop))
 
     def representatives(self, start: int) -> Iterator[Case]:
         """One case of each shape from index `start` on. It has all of that shape's common flags."""

@@ -18,6 +18,8 @@ INPUT_SCALES = (1 / 16, 1 / 8, 1 / 4)
 DST_SCALES = (1 / 2, 2, 4)
 ZERO_POINTS = (-2, -1, 1, 2)
 OPERANDS = (-3, -2, -0.5, 0.5, 2, 3, 4)
+# Sums of these are exact. The last is beyond s8, so it shows a u8 that is read as signed.
+QUARTERS = np.append(np.arange(-32, 32, 0.25), 200)
 
 
 class Values(NamedTuple):
@@ -53,6 +55,10 @@ class Filler:
         options = np.asarray(choices, np.float64)
         options = options[(read_as or self._tensors[name].format).convert(options) == options]
         self.put(name, self.rng.choice(options, self.period(name)), read_as)
+
+    def draw_any(self, name: str) -> None:
+        """Fill a tensor with values that use every bit of its type."""
+        self.put(name, self._tensors[name].format.random(self.rng, [self.period(name)]))
 
     def draw_nearest(self, name: str, choices: ArrayLike, *, with_zero: bool = True) -> None:
         """Fill a tensor at random from the finite values that `choices` convert to."""

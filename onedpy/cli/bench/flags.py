@@ -62,6 +62,7 @@ SHARED = {
 
 # A driver lists these among its own flags if it takes them. `Problem` acts on "inplace".
 DIRECTION = Flag(grammar.direction, "FWD_D")
+BATCH = Flag(grammar.count, "0")
 IN_PLACE = Flag(grammar.boolean, "false")
 
 OLD_SPELLINGS = {"bia_dt": "bia-dt"}

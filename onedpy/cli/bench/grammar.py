@@ -15,6 +15,7 @@ Dims = tuple[int, ...]
 
 _FOREIGN_TYPES = ("f4_e3m0", "s2", "u2", "u3", "s64", "boolean")
 _TENSORS = {"src": "src", "src0": "src", "src1": "src_1", "wei": "weights", "dst": "dst"}
+_DEPTHWISE_POST_OP = "the fused depthwise post-op"
 _SCALAR_POLICIES = ("common", "host_scalar", "0")
 _POLICY = re.compile(r"\d+|per_dim_\d+|per_(oc|ocic|tensor)|common|host_scalar|mx|dynamic_fp")
 
@@ -153,7 +154,8 @@ def direction(text: str) -> str:
 
 def _algorithm_name(text: str) -> str:
     """The `_dst` variant of a function differs from it only in the backward pass."""
-    return re.sub(r"^(eltwise|binary|reduction)_|_(dst|use_dst_for_bwd)$", "", text.lower())
+    kinds = "eltwise|binary|reduction|convolution|deconvolution|pooling|resampling"
+    return re.sub(rf"^({kinds})_|_(dst|use_dst_for_bwd)$", "", text.lower())
 
 
 def algorithm(choices: Collection[str]) -> Callable[[str], str]:
@@ -182,6 +184,23 @@ def one_or_each(tensors: str, parse: Callable[[str], T]) -> Callable[[str], list
     return parse_all
 
 
+def several(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
+    """A parser of any number of colon-separated values."""
+    return lambda text: [parse(field) for field in text.split(":")]
+
+
+def letters(meanings: dict[str, str]) -> Callable[[str], str]:
+    """A parser of a norm's --flags."""
+
+    def parse(text: str) -> str:
+        if set(text) - set(meanings):
+            known = ", ".join(f"{letter} ({meaning})" for letter, meaning in meanings.items())
+            raise ValueError(f"'{text}' is not made of {known}")
+        return text
+
+    return parse
+
+
 def fpmath(text: str) -> str:
     # Integer weights under a float src need no permission here, so apply_to_int adds nothing.
     math_mode, apply_to_int = fields(text, 2)
@@ -197,6 +216,19 @@ def _policy(text: str) -> str:
     return text
 
 
+def source_name(index: int) -> str:
+    """onedpy's name for one of several sources."""
+    return f"src_{index}" if index else "src"
+
+
+def _quantized_tensor(text: str) -> str:
+    if text.startswith("attr_post_op_dw"):
+        raise LeftOut(_DEPTHWISE_POST_OP)
+    if text.startswith("msrc"):
+        return source_name(count(text.removeprefix("msrc")))
+    return _TENSORS[_choice(text, _TENSORS)]
+
+
 def _quantizations(
     text: str, default_type: str, parse_value: Callable[[str], float]
 ) -> dict[str, Quantization]:
@@ -210,7 +242,7 @@ def _quantizations(
         dtype, groups = fields(":".join(rest), 2)
         if not re.fullmatch(r"([1-9][0-9]*x[1-9][0-9]*)?", groups):
             raise ValueError(f"groups are two positive sizes, such as 32x1, not '{groups}'")
-        entries[_TENSORS[_choice(tensor, _TENSORS)]] = Quantization(
+        entries[_quantized_tensor(tensor)] = Quantization(
             policy, value, data_type(dtype or default_type), dims(groups) if groups else None
         )
     return entries
@@ -239,6 +271,8 @@ def _operand(dtype: str, policy: str, layout: str, strides: str = "") -> Operand
 def _post_op(text: str) -> list[PostOp]:
     name, _, rest = text.partition(":")
     name = _algorithm_name(name)
+    if name.partition("_")[0] == "dw":
+        raise LeftOut(_DEPTHWISE_POST_OP)
     if name == "sum":
         scale, zero_point, dtype = fields(rest, 3)
         shift = _integer(zero_point or "0")

@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import onedpy as od
 from onedpy.cli.bench.fill import DST_SCALES, INPUT_SCALES, OPERANDS, ZERO_POINTS, Filler, Values
 from onedpy.cli.bench.flags import Case, Flag
-from onedpy.cli.bench.grammar import Dims, Operand, PostOp, Quantization, Skip
+from onedpy.cli.bench.grammar import Operand, PostOp, Quantization, Skip
 from onedpy.cli.bench.tensor import Tensor, mask_of, masked
 from onedpy.cli.reference import pipeline
 from onedpy.cli.reference.interval import Interval
@@ -42,11 +42,11 @@ class Problem(ABC):
 
     @staticmethod
     @abstractmethod
-    def parse_shape(text: str) -> tuple[Dims, ...]:
-        """The dims in a problem such as 2x16, or a ValueError that says what was expected."""
+    def parse_shape(text: str) -> tuple[Any, ...]:
+        """A problem's dims or its `Descriptor`, or a ValueError that says what was expected."""
 
     @abstractmethod
-    def lay_out(self, *shapes: Dims) -> dict[str, Tensor]:
+    def lay_out(self, *shapes: Any) -> dict[str, Tensor]:
         """The primitive's own tensors, from the flags and what `parse_shape` returned."""
 
     @abstractmethod
@@ -68,9 +68,9 @@ class Problem(ABC):
         """The arithmetic operations that a rate in TOP/s counts."""
         return 0
 
-    def parameter_mask(self, policy: str, rank: int) -> int:
-        """The dims along which scales or zero points vary."""
-        return mask_of(policy, rank)
+    def parameter_mask(self, owner: str, policy: str) -> int:
+        """The dims of a tensor along which its scales or zero points vary."""
+        return mask_of(policy, len(self.tensors[owner].dims))
 
     def operand_mask(self, op: PostOp, policy: str) -> int:
         """The dims of dst along which a post-op's operand varies."""
@@ -108,6 +108,12 @@ class Problem(ABC):
     def reads_dst(self) -> bool:
         """Whether a post-op reads what dst held beforehand."""
         return any(op.kind in ("sum", "inplace") for op in self.post_ops)
+
+    @property
+    def only_copies(self) -> bool:
+        """Whether there is one type and no attribute, so that moving a value may not round it."""
+        formats = {tensor.format for tensor in self.tensors.values()}
+        return len(formats) == 1 and not (self.parameters or self.post_ops)
 
     @property
     def dst_aliases(self) -> list[str]:
@@ -153,7 +159,7 @@ class Problem(ABC):
         if owner not in self.tensors:
             raise od.InvalidArgument(f"--{self.name} has no {owner} to take {kind}")
         name, dims = f"{owner}_{kind}", self.tensors[owner].dims
-        mask = self.parameter_mask(given.policy, len(dims))
+        mask = self.parameter_mask(owner, given.policy)
         groups = masked(((1,) * len(dims) + (given.groups or ()))[-len(dims) :], mask)
         self.parameters[name] = Parameter(
             mask,

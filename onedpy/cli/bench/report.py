@@ -58,6 +58,7 @@ class Report:
         self._statuses: Counter[Status] = Counter()
         self._impls: Counter[str] = Counter()
         self._missing: Counter[str] = Counter()
+        self._skips: Counter[str] = Counter()
         self._failures = 0
         self._first_failures: list[Outcome] = []
         self._template = ""
@@ -96,6 +97,8 @@ class Report:
             self._impls[outcome.impl] += 1
         if outcome.status is Status.UNIMPLEMENTED:
             self._missing[outcome.reason.partition("\n")[0]] += 1
+        if outcome.status is Status.SKIPPED:
+            self._skips[outcome.reason] += 1
         if outcome.is_failure:
             self._failures += 1
             bisect.insort(self._first_failures, outcome, key=lambda failure: failure.case.index)
@@ -114,7 +117,8 @@ class Report:
         if self._failures and not self._quiet and total > _FAILURES_REPEATED:
             print(f"\nThe first failures of {self._failures}:")
             print(*map(_line, self._first_failures), sep="\n")
-        for title, tally in (("Implementations", self._impls), ("Not implemented", self._missing)):
+        tallies = {"Implementations": self._impls, "Skipped": self._skips}
+        for title, tally in (tallies | {"Not implemented": self._missing}).items():
             if tally:
                 ranked = sorted(tally.items(), key=lambda item: (-item[1], item[0]))
                 print(f"{title}: " + "; ".join(f"{name} ({n})" for name, n in ranked))

@@ -68,6 +68,11 @@ def mask_of(policy: str, rank: int) -> int:
     return mask & (1 << rank) - 1
 
 
+def with_rank(dims: Dims, rank: int) -> Dims:
+    """Unlike NumPy, benchdnn gives a tensor of lower rank its missing dims at the end."""
+    return dims + (1,) * (rank - len(dims))
+
+
 def masked(dims: Dims, mask: int) -> Dims:
     """`dims`, with 1 in place of each that is not in the mask."""
     return tuple(n if mask >> d & 1 else 1 for d, n in enumerate(dims))

@@ -6,7 +6,7 @@ cancellation. An interval can, and it stays a single point for as long as the ar
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -31,6 +31,14 @@ class Interval:
         point = np.asarray(values, np.float64)
         return cls(point, point)
 
+    @classmethod
+    def concatenate(cls, parts: Sequence[Interval], axis: int) -> Interval:
+        low = np.concatenate([part.low for part in parts], axis)
+        is_exact = all(part.is_exact for part in parts)
+        high = low if is_exact else np.concatenate([part.high for part in parts], axis)
+        known = np.concatenate([np.broadcast_to(p.known, p.low.shape) for p in parts], axis)
+        return cls(low, high, known)
+
     @property
     def is_exact(self) -> bool:
         return self.low is self.high
@@ -38,6 +46,11 @@ class Interval:
     @property
     def magnitude(self) -> Array:
         return np.asarray(np.maximum(np.abs(self.low), np.abs(self.high)))
+
+    def reshape(self, dims: Sequence[int]) -> Interval:
+        ends = self.map_ends(lambda end: end.reshape(dims))
+        known = np.broadcast_to(self.known, self.low.shape).reshape(dims)
+        return Interval(ends.low, ends.high, known)
 
     def unknown_at(self, where: Array) -> Interval:
         return Interval(self.low, self.high, self.known & ~where)

@@ -1,5 +1,6 @@
 """A matmul's sum over K with its bias, and the error that the sum may have."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -50,6 +51,30 @@ class _Factor:
         return x
 
 
+def exact_sum(
+    pipeline: Pipeline, multiply: Callable[[Array, Array], Array], fpmath: str, accumulation: str
+) -> Interval:
+    """Sums of products of src and weights that are exact in f32, unless a scale or a mode rounds.
+
+    `multiply` forms them, as a matmul or a convolution does.
+    """
+    src, weights = _Factor(pipeline, "src", -1), _Factor(pipeline, "weights", -2)
+    a, b = src.values(scaled=True), weights.values(scaled=True)
+    x, relative = Interval.exactly(multiply(a, b)), 0.0
+    if accumulation in RELAXED_ACCUMULATION:
+        narrowest = ULP if accumulation == "relaxed" else F16.epsilon
+        relative = max(narrowest, pipeline.formats["dst"].epsilon)
+    scales = (pipeline.data.get(f"{name}_scales", 1) for name in ("src", "weights"))
+    if all(is_power_of_two(values).all() for values in scales):
+        return x.widen(relative * multiply(np.abs(a), np.abs(b))) if relative else x
+
+    error = np.abs(b) * (relative + A_FEW_ULPS)
+    if not src.format.is_integer and src.format != weights.format:
+        # Dequantised weights may be rounded to the type in which src is multiplied.
+        error += np.abs((src.format if fpmath == "strict" else BF16).convert(b) - b)
+    return x.widen(multiply(np.abs(a), error))
+
+
 @dataclass(frozen=True)
 class Matmul:
     """The matmul of a pipeline's data, which is grouped if that has "offsets"."""
@@ -62,9 +87,10 @@ class Matmul:
     def result(self) -> Interval:
         """The value that the first post-op is given."""
         pipeline, tolerance = self.pipeline, self.pipeline.tolerance
-        src, weights = _Factor(pipeline, "src", -1), _Factor(pipeline, "weights", -2)
         if isinstance(tolerance, Stepwise):
-            return self._add_bias(self._exact_sum(src, weights))
+            x = exact_sum(pipeline, self._multiply, self.fpmath, self.accumulation)
+            return self._add_bias(x)
+        src, weights = _Factor(pipeline, "src", -1), _Factor(pipeline, "weights", -2)
         x = self._add_bias(self._rounded_sum(src, weights))
         if pipeline.post_ops or "dst_scales" in pipeline.parameters:
             return tolerance.multiply(x, 1.0)  # an integer sum becomes an f32
@@ -94,23 +120,6 @@ class Matmul:
         if "bias" not in self.pipeline.data:
             return x
         return self.pipeline.tolerance.add(x, self._by_row(self.pipeline.values("bias")))
-
-    def _exact_sum(self, src: _Factor, weights: _Factor) -> Interval:
-        """The sum of data that is exact in f32, unless a scale or the accumulation mode rounds."""
-        a, b = src.values(scaled=True), weights.values(scaled=True)
-        x, relative = Interval.exactly(self._multiply(a, b)), 0.0
-        if self.accumulation in RELAXED_ACCUMULATION:
-            narrowest = ULP if self.accumulation == "relaxed" else F16.epsilon
-            relative = max(narrowest, self.pipeline.formats["dst"].epsilon)
-        scales = (self.pipeline.data.get(f"{name}_scales", 1) for name in ("src", "weights"))
-        if all(is_power_of_two(values).all() for values in scales):
-            return x.widen(relative * self._multiply(np.abs(a), np.abs(b))) if relative else x
-
-        error = np.abs(b) * (relative + A_FEW_ULPS)
-        if not src.format.is_integer and src.format != weights.format:
-            # Dequantised weights may be rounded to the type in which src is multiplied.
-            error += np.abs((src.format if self.fpmath == "strict" else BF16).convert(b) - b)
-        return x.widen(self._multiply(np.abs(a), error))
 
     def _rounded_sum(self, src: _Factor, weights: _Factor) -> Interval:
         """The sum of any data. Scales are applied after it, unless some vary along K."""

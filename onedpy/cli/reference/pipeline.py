@@ -1,5 +1,6 @@
 """The steps that every primitive shares: dequantise the inputs, apply post-ops, quantise dst."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,7 @@ from onedpy.cli.reference.formats import Array, Format
 from onedpy.cli.reference.interval import Interval
 from onedpy.cli.reference.tolerance import ULP, Tolerance
 
-MAIN_TENSORS = {"src", "src_1", "weights", "query", "key", "value", "residual", "factors", "dst"}
+_MAIN_TENSOR = re.compile(r"src(_[0-9]+)?|weights|query|key|value|residual|factors|dst")
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,8 @@ class Pipeline:
     @property
     def is_double(self) -> bool:
         """Whether a main tensor is f64, so that the primitive computes in f64."""
-        return any(self.formats[name].name == "f64" for name in MAIN_TENSORS & self.formats.keys())
+        doubles = (name for name, format_ in self.formats.items() if format_.name == "f64")
+        return any(map(_MAIN_TENSOR.fullmatch, doubles))
 
     @property
     def ulp(self) -> float:

@@ -1,6 +1,7 @@
-"""Softmax, layer norm and reduction, each with the error that its sums may have."""
+"""Softmax, the norms, reduction and sum, each with the error that its sums may have."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -37,23 +38,56 @@ def with_residual(pipeline: Pipeline) -> Interval:
 
 
 def layer_norm(pipeline: Pipeline, eps: float, *, rms: bool) -> Interval:
+    x = with_residual(pipeline)
+    last = x.low.ndim - 1
+    return _affine(pipeline, _normalized(pipeline, x, (last,), eps, rms=rms), last)
+
+
+def batch_norm(pipeline: Pipeline, eps: float) -> Interval:
+    x = pipeline.source("src")
+    return _affine(pipeline, _normalized(pipeline, x, (0, *range(2, x.low.ndim)), eps), 1)
+
+
+def group_norm(pipeline: Pipeline, groups: int, eps: float) -> Interval:
+    x = pipeline.source("src")
+    dims = x.low.shape
+    y = _normalized(pipeline, x.reshape((dims[0], groups, -1)), (2,), eps)
+    return _affine(pipeline, y.reshape(dims), 1)
+
+
+def _normalized(
+    pipeline: Pipeline, x: Interval, axes: tuple[int, ...], eps: float, *, rms: bool = False
+) -> Interval:
     """The statistics are those in the pipeline's data, if it has a "variance"."""
-    x, ulp, tolerance = with_residual(pipeline), pipeline.ulp, pipeline.tolerance
+    ulp, kept = pipeline.ulp, [1 if d in axes else n for d, n in enumerate(x.low.shape)]
     given = {
-        name: Interval.exactly(pipeline.values(name).reshape(*x.low.shape[:-1], 1))
+        name: Interval.exactly(pipeline.values(name).reshape(kept))
         for name in ("mean", "variance")
         if name in pipeline.data
     }
     if not rms:
-        mean = given.get("mean") or _mean(x, (x.low.ndim - 1,), ulp)
+        mean = given.get("mean") or _mean(x, axes, ulp)
         x = Interval(x.low - mean.high, x.high - mean.low).widen(ulp * mean.magnitude)
-    variance = given.get("variance") or _mean(x.map(np.square, 0), (x.low.ndim - 1,), ulp)
+    variance = given.get("variance") or _mean(x.map(np.square, 0), axes, ulp)
     deviation = variance.map_ends(lambda end: np.sqrt(np.maximum(end, 0) + _as_held(pipeline, eps)))
-    y = x.map(lambda v: v / deviation.low).hull(x.map(lambda v: v / deviation.high))
-    y = y.widen(relative=FUNCTION_ULPS * ulp)
+    return quotient(x, deviation).widen(relative=FUNCTION_ULPS * ulp)
+
+
+def _affine(pipeline: Pipeline, y: Interval, axis: int) -> Interval:
+    """Apply whichever of "gamma" and "beta" there are, along an axis."""
+    tolerance, shape = pipeline.tolerance, (-1, *[1] * (y.low.ndim - axis - 1))
     if "gamma" in pipeline.data:
-        y = tolerance.multiply(y, pipeline.values("gamma"))
-    return tolerance.add(y, pipeline.values("beta")) if "beta" in pipeline.data else y
+        y = tolerance.multiply(y, pipeline.values("gamma").reshape(shape))
+    if "beta" in pipeline.data:
+        y = tolerance.add(y, pipeline.values("beta").reshape(shape))
+    return y
+
+
+def weighted_sum(pipeline: Pipeline, factors: Mapping[str, float]) -> Interval:
+    """The sum of these inputs, each times its factor."""
+    terms = [pipeline.tolerance.scale(pipeline.source(n), np.array(f)) for n, f in factors.items()]
+    stacked = Interval.concatenate([term.map_ends(lambda end: end[None]) for term in terms], 0)
+    return _sum(stacked, (0,), pipeline.ulp).reshape(terms[0].low.shape)
 
 
 def reduction(
@@ -117,16 +151,21 @@ def _product(x: Interval, axes: tuple[int, ...], ulp: float) -> Interval:
 def _norm(
     x: Interval, axes: tuple[int, ...], ulp: float, alg: str, p: float, eps: float
 ) -> Interval:
-    total = _sum(_power(x.map(np.abs, 0), p, ulp), axes, ulp)
+    total = _sum(power(x.map(np.abs, 0), p, ulp), axes, ulp)
     join = np.maximum if alg.endswith("max") else np.add
     total = total.map_ends(lambda end: join(end, eps)).widen(relative=ulp)
-    return total if "power" in alg else _power(total, 1 / p, ulp)
+    return total if "power" in alg else power(total, 1 / p, ulp)
 
 
-def _power(x: Interval, p: float, ulp: float) -> Interval:
+def quotient(x: Interval, divisor: Interval) -> Interval:
+    """The exact bounds of a division by positive numbers."""
+    return x.map(lambda v: v / divisor.low).hull(x.map(lambda v: v / divisor.high))
+
+
+def power(x: Interval, p: float, ulp: float) -> Interval:
     """A power may be taken as exp(p log x), whose error grows with that exponent."""
     if p == 1:
         return x
-    y = x.map_ends(lambda end: end**p)
+    y = x.map(lambda end: end**p)
     ulps = 1 if p == 2 else FUNCTION_ULPS + 2 * np.abs(np.log(y.high + F32_MIN_NORMAL))
     return y.widen(ulps * ulp * y.high)

@@ -11,7 +11,7 @@ from onedpy.cli.bench.fill import Filler
 from onedpy.cli.bench.flags import IN_PLACE, Flag
 from onedpy.cli.bench.grammar import Dims, LeftOut
 from onedpy.cli.bench.problem import Problem
-from onedpy.cli.bench.tensor import Tensor
+from onedpy.cli.bench.tensor import Tensor, with_rank
 from onedpy.cli.reference.functions import BINARY, COMPARISONS, binary
 from onedpy.cli.reference.interval import Interval
 from onedpy.cli.reference.pipeline import Pipeline
@@ -43,9 +43,8 @@ class Binary(Problem):
         case = self.case
         if case["alg"] == "select":
             raise LeftOut("--alg=SELECT, which is only a post-op")
-        # Unlike NumPy, benchdnn gives a tensor of lower rank its missing dims at the end.
         rank = max(map(len, shapes))
-        src, src_1 = (dims + (1,) * (rank - len(dims)) for dims in shapes)
+        src, src_1 = (with_rank(dims, rank) for dims in shapes)
         dst = tuple(b if a == 1 else a for a, b in zip(src, src_1, strict=True))
         formats, tags = [*case["sdt"], case["ddt"]], [*case["stag"], case["dtag"]]
         rows = zip((src, src_1, dst), formats, tags, case["strides"], strict=True)

@@ -8,7 +8,7 @@ import numpy as np
 import onedpy as od
 from onedpy.cli.bench import grammar
 from onedpy.cli.bench.fill import Filler
-from onedpy.cli.bench.flags import DIRECTION, IN_PLACE, Flag
+from onedpy.cli.bench.flags import BATCH, DIRECTION, IN_PLACE, Flag
 from onedpy.cli.bench.grammar import Dims, Skip
 from onedpy.cli.bench.problem import Problem
 from onedpy.cli.bench.tensor import Tensor
@@ -33,7 +33,7 @@ class Eltwise(Problem):
         "alg": Flag(grammar.algorithm(ELTWISE), "relu"),
         "alpha": Flag(grammar.number, "0"),
         "beta": Flag(grammar.number, "0"),
-        "mb": Flag(grammar.count, "0"),
+        "mb": BATCH,
         "inplace": IN_PLACE,
     }
 

@@ -11,7 +11,7 @@ from onedpy.cli.bench.fill import Filler
 from onedpy.cli.bench.flags import Flag
 from onedpy.cli.bench.grammar import Dims
 from onedpy.cli.bench.problem import Problem
-from onedpy.cli.bench.tensor import Tensor
+from onedpy.cli.bench.tensor import Tensor, with_rank
 from onedpy.cli.reference import rows
 from onedpy.cli.reference.interval import Interval
 from onedpy.cli.reference.pipeline import Pipeline
@@ -40,7 +40,7 @@ class Reduction(Problem):
         case, (src, dst) = self.case, shapes
         return {
             "src": Tensor(src, case["sdt"], case["stag"]),
-            "dst": Tensor(dst + (1,) * (len(src) - len(dst)), case["ddt"], case["dtag"]),
+            "dst": Tensor(with_rank(dst, len(src)), case["ddt"], case["dtag"]),
         }
 
     def describe(

@@ -55,5 +55,4 @@ class Reorder(Problem):
         filler.draw_nearest("src", np.concatenate([positive, -positive[::2], -positive[-3:]]))
 
     def reference(self, pipeline: Pipeline) -> Interval:
-        is_copy = self.case["sdt"] is self.case["ddt"] and not (self.parameters or self.post_ops)
-        return pipeline.dequantized("src", via_f32=not is_copy)
+        return pipeline.dequantized("src", via_f32=not self.only_copies)

@@ -8,7 +8,7 @@ import numpy as np
 import onedpy as od
 from onedpy.cli.bench import grammar
 from onedpy.cli.bench.fill import Filler
-from onedpy.cli.bench.flags import DIRECTION, IN_PLACE, Flag
+from onedpy.cli.bench.flags import BATCH, DIRECTION, IN_PLACE, Flag
 from onedpy.cli.bench.grammar import Dims, Skip
 from onedpy.cli.bench.problem import Problem
 from onedpy.cli.bench.tensor import Tensor
@@ -30,7 +30,7 @@ class Softmax(Problem):
         "dtag": Flag(grammar.tag, "any"),
         "alg": Flag(grammar.algorithm(("softmax", "logsoftmax")), "SOFTMAX"),
         "axis": Flag(grammar.count, "1"),
-        "mb": Flag(grammar.count, "0"),
+        "mb": BATCH,
         "inplace": IN_PLACE,
     }
     scales_result = True
