@@ -339,9 +339,15 @@ class Code:
         return self.min(high, self.max(low, x))
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Value, carry: list[Value] | None = None) -> Iterator[None]:
+        """Emit an if. Its body may replace items of `carry`, as a loop's does."""
+        initial, before = list(carry or ()), self.builder.block
         with self.builder.if_then(condition.raw):
             yield
+            last = self.builder.block
+        for i, old in enumerate(initial):
+            if carry and carry[i] is not old:
+                carry[i] = self._phi((old, before), (carry[i], last))
 
     def branch(self, condition: Value, usual: Callable[[], T], rare: Callable[[], T]) -> T:
         """Emit an if-else whose arms `usual` and `rare` emit, and merge their results, if any."""

@@ -1,0 +1,62 @@
+"""Pooling, LRN, resampling, and the convolutions that are summed tap by tap."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onedpy.backends.gpu.device import KernelDevice
+from onedpy.backends.gpu.portable.generic import Generated
+from onedpy.backends.gpu.portable.window_kernel import WindowKernel
+from onedpy.execution.implementation import Implementation, Rank, Step, dispatch, require
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives.filters import Convolution
+from onedpy.primitives.operand import Operand
+from onedpy.primitives.windows import Filtering, Windows, preferred_layout
+
+
+class GenericWindows(Generated[Windows]):
+    def layout(self, operand: Operand) -> MemoryDesc:
+        return preferred_layout(operand)
+
+    def schedule(self, problem: Windows, scratch: Scratchpad) -> Sequence[Step]:
+        # A reduction shares a window among threads, which pays where there is only one.
+        if self.declared.as_reduction() and (reduction := problem.as_reduction()):
+            return dispatch(self.device, reduction, scratch.nested("reduction"))
+        return super().schedule(problem.with_scales_last(), scratch)
+
+    def kernels(self, problem: Windows, scratch: Scratchpad) -> Sequence[Step]:
+        return [WindowKernel(self.device, problem).step()]
+
+
+class GenericConvolution(Implementation[KernelDevice, Convolution]):
+    """Takes every convolution, on the ordinary arithmetic units."""
+
+    name, family, is_generic = Generated.name, Generated.family, True
+
+    def layout(self, operand: Operand) -> MemoryDesc:
+        return preferred_layout(operand)
+
+    def rank(self, problem: Convolution) -> Rank:
+        return Rank.LAST
+
+    def schedule(self, problem: Convolution, scratch: Scratchpad) -> Sequence[Step]:
+        windows = Filtering.of(problem)
+        return GenericWindows(self.device, windows).schedule(windows, scratch)
+
+
+class DepthwiseConvolution(GenericConvolution):
+    """The same kernel, ahead of the GEMMs, which would have one channel to sum over."""
+
+    name, is_generic = "depthwise", False
+
+    def __init__(self, device: KernelDevice, declared: Convolution) -> None:
+        super().__init__(device, declared)
+        require(declared.is_depthwise, "it is not depthwise")
+
+    def rank(self, problem: Convolution) -> Rank:
+        return Rank.FIRST
+
+
+IMPLEMENTATIONS = {Windows.kind: (GenericWindows,)}
+CONVOLUTIONS = DepthwiseConvolution, GenericConvolution
