@@ -20,7 +20,7 @@ from benchmarks.forms import one_round
 
 ONEDNN_ISA = {"avx2": "AVX2", "avx512_vnni": "AVX512_CORE_VNNI"}
 GROUP = 128
-ROUNDING = {"bf16": 2**-7, "f16": 2**-10, "s8": 2**-6}  # one step, beside the largest value
+ROUNDING = {"bf16": 2**-7, "f16": 2**-10, "s8": 2**-6, "u8": 2**-6}  # one step, beside the largest value
 
 # name: (src, weights, M, N = K, whether it has scales, bias and GELU)
 MATMULS = {
@@ -117,23 +117,32 @@ def check_agreement(dst, ours, theirs):
         assert np.abs(dst.numpy() - expected).max() <= tolerance
 
 
-def compare(description, groups, onednn_isa, unit="ms"):
-    """Print a table. `groups` pairs each function that makes a case with its cases by name."""
+def start(description, onednn_isa, **numbers):
+    """Parse the command line, and return its options, the peer and the clock.
+
+    `numbers` are further options, with their defaults.
+    """
     parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("--isa", choices=onednn_isa, default="avx2")
     parser.add_argument("--threads", type=int, default=od.get_num_threads())
     parser.add_argument("--rounds", type=int, default=5, help="each side's best round counts")
     parser.add_argument("--match", default="", help="only the cases whose name contains this")
+    for name, default in numbers.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     os.environ.update(
         ONEDNN_MAX_CPU_ISA=onednn_isa[options.isa], OMP_NUM_THREADS=str(options.threads)
     )
     od.set_num_threads(options.threads)
     peer = OneDnn()
-    # One thread's own time stays meaningful on a busy machine.
-    clock = time.thread_time if options.threads == 1 else time.perf_counter
-
     print(f"{options.isa}, {options.threads} threads, oneDNN {peer.version}\n")
+    # One thread's own time stays meaningful on a busy machine.
+    return options, peer, time.thread_time if options.threads == 1 else time.perf_counter
+
+
+def compare(description, groups, onednn_isa, unit="ms"):
+    """Print a table. `groups` pairs each function that makes a case with its cases by name."""
+    options, peer, clock = start(description, onednn_isa)
     print(f"| Case | onedpy, {unit} | Peer, {unit} | Speed | The peer ran |\n" + "|---" * 5 + "|")
     for make, cases in groups:
         for name, problem in cases.items():

@@ -1,4 +1,4 @@
-"""The peer of cpu.py and cpu_rows.py: an OpenMP build of oneDNN, through its C API."""
+"""The peer of the CPU's benchmarks: an OpenMP build of oneDNN, through its C API."""
 
 import ctypes
 from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
@@ -8,7 +8,8 @@ import onedpy as od
 DATA_TYPES = {"f16": 1, "bf16": 2, "f32": 3, "s32": 4, "s8": 5, "u8": 6, "s4": 11, "u4": 12}
 TENSORS = {"src": 1, "dst": 17, "weights": 33, "bias": 41, "gamma": 51, "beta": 52}
 PARAMETERS = {"": 0, "scales": 4096, "zero_points": 8192}
-GELU_TANH, QUERY_IMPL, QUERY_WEIGHTS, TAG_ANY = 0x2B, 8, 131, 1
+ELTWISE = {"relu": 0x20, "gelu_tanh": 0x2B}
+DIRECT, QUERY_IMPL, QUERY_WEIGHTS, TAG_ANY = 1, 8, 131, 1
 INFERENCE, SOFTMAX, USE_SCALE, USE_SHIFT, RMS_NORM = 96, 0x30000, 0x2, 0x4, 0x20
 REDUCTIONS = {"max": 0x2FFF2, "sum": 0x2FFF4, "mean": 0x2FFF6}
 Dims = c_int64 * 12
@@ -59,8 +60,7 @@ class OneDnn:
                 shape = given.mask, len(groups), Dims(*groups), DATA_TYPES[given.dtype]
                 self.call(f"primitive_attr_set_{kind}", handle, TENSORS[tensor], *shape)
         for op in attr.post_ops:
-            assert op.alg == "gelu_tanh"
-            self.call("post_ops_append_eltwise", post_ops, GELU_TANH, c_float(0), c_float(0))
+            self.call("post_ops_append_eltwise", post_ops, ELTWISE[op.alg], c_float(0), c_float(0))
         self.call("primitive_attr_set_post_ops", handle, post_ops)
         return handle
 
@@ -96,9 +96,22 @@ class OneDnn:
             self.call("primitive_attr_set_fpmath_mode_v2", attributes, 0, 1)  # apply_to_int
         operands = descs["src"], self.desc(weights.desc, layout), descs.get("bias"), descs["dst"]
         pd = self.new("matmul_primitive_desc_create", self.engine, *operands, attributes)
+        return self.bind_packed(pd, descs, args, plain)
+
+    def convolution(self, args, attr, plain, stride, padding):
+        """Likewise, in the layout of weights that oneDNN chooses. The window is square."""
+        descs = {key: self.desc(args[key].desc) for key in args if key != "weights"}
+        weights = self.desc(args["weights"].desc, "any")
+        operands = descs["src"], weights, descs["bias"], descs["dst"]
+        window = (Dims(n, n) for n in (stride, 0, padding, padding))
+        arguments = self.engine, INFERENCE, DIRECT, *operands, *window, self.attr(attr)
+        pd = self.new("convolution_forward_primitive_desc_create", *arguments)
+        return self.bind_packed(pd, descs, args, plain)
+
+    def bind_packed(self, pd, descs, args, plain):
         descs["weights"] = c_void_p(self.library.dnnl_primitive_desc_query_md(pd, QUERY_WEIGHTS, 0))
         size = self.library.dnnl_memory_desc_get_size(descs["weights"])
-        packed = od.Memory(od.MemoryDesc([size], "u8"), weights.engine)
+        packed = od.Memory(od.MemoryDesc([size], "u8"), plain.engine)
         self.reorder({"src": plain, "dst": packed}, od.Attr(), descs["weights"])[1]()
         return self.bind(pd, descs, args | {"weights": packed})
 

@@ -14,9 +14,9 @@ from onedpy.backends.cpu.kernels.microkernel import Microkernel, emit_microkerne
 from onedpy.backends.cpu.kernels.panels import PANEL, PANEL_BYTES, packed_layout
 from onedpy.backends.cpu.kernels.tensor import LANES, Fields
 from onedpy.backends.cpu.matmul_tasks import TaskGrid
-from onedpy.backends.cpu.steps import Compiled, Parallel, Recipe
+from onedpy.backends.cpu.steps import Compiled, P, Parallel, Recipe
 from onedpy.execution.implementation import Step, require
-from onedpy.jit.code import F32, F64, I64
+from onedpy.jit.code import F32
 from onedpy.jit.isa import Isa
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
@@ -24,7 +24,7 @@ from onedpy.memory.layout import round_up
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives import epilogue
 from onedpy.primitives.operand import Operand, Quantized
-from onedpy.primitives.problem import Arithmetic, Elementwise, Matmul
+from onedpy.primitives.problem import Elementwise, Matmul
 
 SCALED_SUM_GROUP = 32  # In such groups, it is faster to scale the sum than each float weight.
 TRANSPOSED_K = 128  # With a shorter K, transposing dst back costs more than the product saves.
@@ -49,20 +49,8 @@ class CompiledMatmul(Compiled[Matmul]):
     def with_reorders(
         self, builder: type[MatmulBuilder], problem: Matmul, scratch: Scratchpad
     ) -> Sequence[Step]:
-        """The matmul, with a reorder before or after it where one is needed.
-
-        The kernel needs contiguous rows of src and dst, and no two tasks may write to one byte. It
-        cannot compute dynamic scales, since their groups span panels.
-        """
-        before: list[Step] = []
-        after: list[Step] = []
-        if not (src := problem.src.data).has_plain_rows:
-            copy = Operand.book(scratch, "src", MemoryDesc(src.dims, src.dtype))
-            before = reorder.steps(self.isa, Elementwise(src=Quantized(src), dst=Quantized(copy)))
-            problem = replace(problem, src=replace(problem.src, data=copy))
-        if not problem.writes_rows:
-            problem, rest = problem.through_rows(scratch)
-            after = reorder.steps(self.isa, rest)
+        """The matmul, with a reorder before or after it where one is needed."""
+        before, problem, after = with_plain_rows(self.isa, problem, scratch)
         return [*before, builder(self.isa, problem).step(scratch), *after]
 
     def _is_better_transposed(self) -> bool:
@@ -72,6 +60,24 @@ class CompiledMatmul(Compiled[Matmul]):
             return False
         most_vectors = weights.GEMV_ROWS if problem.k >= TRANSPOSED_K else 1
         return problem.n <= most_vectors and problem.m >= PANEL
+
+
+def with_plain_rows(isa: Isa, problem: P, scratch: Scratchpad) -> tuple[list[Step], P, list[Step]]:
+    """The problem that the kernel runs, between the reorders that make it so.
+
+    The kernel needs contiguous rows of src and dst, and no two tasks may write to one byte. It
+    cannot compute dynamic scales, since their groups span panels.
+    """
+    before: list[Step] = []
+    after: list[Step] = []
+    if not (src := problem.src.data).has_plain_rows:
+        copy = Operand.book(scratch, "src", MemoryDesc(src.dims, src.dtype))
+        before = reorder.steps(isa, Elementwise(src=Quantized(src), dst=Quantized(copy)))
+        problem = replace(problem, src=replace(problem.src, data=copy))
+    if not problem.writes_rows:
+        problem, rest = problem.through_rows(scratch)
+        after = reorder.steps(isa, rest)
+    return before, problem, after
 
 
 def _groups_along_k(tensor: Quantized, axis: int) -> list[int]:
@@ -251,16 +257,11 @@ class MatmulBuilder:
 
     def _add_epilogue(self, folding: rows.Folding | None) -> rows.EpilogueKernel:
         source = F32 if self.scaling else folding.total if folding else self.microkernel.element
-        element = source
-        if self.problem.arithmetic is not Arithmetic.INTEGER:
-            element = F32
-        elif self.problem.dst.zero_points and source != F64:
-            element = I64
         kernel = rows.EpilogueKernel(
             self.isa,
             source,
             rows.TOTALS_PITCH if folding else PANEL_BYTES,
-            element,
+            rows.epilogue_element(source, self.problem.dst, self.problem.arithmetic),
             self.fields.stages(self.problem.epilogue),
             self.fields.tensor(self.problem.dst.data),
         )

@@ -109,10 +109,7 @@ class TaskGrid:
         return ceil_div(self.panels, round_up(ceil_div(self.panels, width), sharers))
 
     def lay_out_buffers(self, cuts: pieces.Pieces | None) -> int:
-        """Place the buffers, and return one thread's bytes.
-
-        They include a spare cache line, since a scratchpad may be misaligned.
-        """
+        """Place the buffers, and return one thread's bytes."""
         task, microkernel = self.task, self.packing.microkernel
         buffers = self._block_buffers()
         total_rows = {Folds.BY_SEGMENT: buffers["sums"] // PANEL_BYTES, Folds.AT_THE_END: FOLD_ROWS}
@@ -122,12 +119,7 @@ class TaskGrid:
             "expanded": 0 if task.decoder.is_identity else microkernel.block_steps * PANEL_BYTES,
             "totals": total_rows.get(task.folds, 0) * TOTALS_PITCH,
         }
-        size = 0
-        for name, length in buffers.items():
-            self.fields[f"{name}_at"] = size
-            size += round_up(length, CACHE_LINE)
-        self.fields["thread_bytes"] = size + CACHE_LINE
-        return size + CACHE_LINE
+        return place_buffers(self.fields, buffers)
 
     def _block_buffers(self) -> dict[str, int]:
         """The bytes of the buffers that depend on the size of a task.
@@ -145,6 +137,19 @@ class TaskGrid:
             "gathered": gathered,
             "sums": sum_rows * PANEL_BYTES,
         }
+
+
+def place_buffers(fields: dict[str, int], lengths: dict[str, int]) -> int:
+    """Record where each of a thread's buffers starts, and return the bytes of them all.
+
+    Those include a spare cache line, since a scratchpad may be misaligned.
+    """
+    size = 0
+    for name, length in lengths.items():
+        fields[f"{name}_at"] = size
+        size += round_up(length, CACHE_LINE)
+    fields["thread_bytes"] = size + CACHE_LINE
+    return size + CACHE_LINE
 
 
 def rows_and_run(problem: Matmul) -> tuple[int, int]:

@@ -10,10 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from onedpy.backends.cpu.reference import Evaluation, Reference
+from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import Array
 from onedpy.memory.layout import ceil_div
 from onedpy.primitives.filters import Convolution
-from onedpy.primitives.geometry import Slide
+from onedpy.primitives.geometry import Slide, channels_last
+from onedpy.primitives.operand import Operand
 from onedpy.primitives.problem import Arithmetic
 
 
@@ -63,3 +65,7 @@ def convolve(problem: Convolution, run: Evaluation) -> None:
 
 class ReferenceConvolution(Reference):
     function = convolve
+
+    def layout(self, operand: Operand) -> MemoryDesc:
+        """Channels last, so that a network's layers agree whichever implementation runs each."""
+        return channels_last(operand.dims, operand.dtype)

@@ -66,6 +66,13 @@ def emit_task(task: Task) -> Code:
     return TaskWriter(task).emit()
 
 
+def thread_scratch(thread: Value) -> Value:
+    """The start of a thread's buffers, which is that of a cache line."""
+    field = thread.code.field
+    scratch = field("scratch", POINTER).at(thread * field("thread_bytes"))
+    return scratch.at(-scratch.number % CACHE_LINE)
+
+
 class TaskWriter:
     """Emits a task, which walks K in blocks that fit the L1 cache.
 
@@ -78,8 +85,7 @@ class TaskWriter:
         self.code = code = Code(self.microkernel.isa, TASK_PARAMETERS)
         number, thread, previous = code.arguments
         field = code.field
-        scratch = field("scratch", POINTER).at(thread * field("thread_bytes"))
-        self.scratch = scratch.at(-scratch.number % CACHE_LINE)
+        self.scratch = thread_scratch(thread)
         row_range, self.src, self.row_sums, self.gathered, self.pieces = map(
             self.buffer, ("row_range", "src", "row_sums", "gathered", "pieces")
         )

@@ -32,7 +32,7 @@ from onedpy.memory.dtypes import DataType
 # Six rows of accumulators fill three quarters of the registers: 4 vectors a row of 32 registers, or
 # 2 of 16.
 TILE_ROWS = 6
-UNROLL = 4  # The steps in one iteration of the K loop. Step counts are multiples of it.
+UNROLL = 4  # The steps in one iteration of the K loop. A matmul's are multiples of it.
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Microkernel:
     signed_src: bool = False  # It is set only where a step multiplies bytes.
     # AVX2's byte instruction saturates at 16 bits, which UNROLL steps of 4-bit weights never reach.
     sums_in_halves: bool = False
+    # Whether src's rows are the field `src_pitch` apart, and have any number of steps.
+    is_strided: bool = False
 
     @staticmethod
     def for_integers(isa: Isa, src: DataType, weights: DataType) -> Microkernel:
@@ -160,10 +162,12 @@ def emit_microkernel(microkernel: Microkernel, scaling: Scaling | None = None) -
     code = Code(microkernel.isa, parameters)
     src, weights, sums, rows, columns, steps, is_first, ahead, ahead_size, pieces = code.arguments
     lanes, width = microkernel.isa.lanes, microkernel.tile_n
-    kind, row_bytes = vector(microkernel.element, lanes), microkernel.block_steps * WORD
+    kind, is_strided = vector(microkernel.element, lanes), microkernel.is_strided
+    row_bytes = code.field("src_pitch") if is_strided else microkernel.block_steps * WORD
     fetches = width // lanes  # The prefetches in one iteration.
     tiles = (rows + (TILE_ROWS - 1)) // TILE_ROWS * ((columns + (width - 1)) // width)
-    prefetch_step = code.min(ahead_size // (tiles * steps // UNROLL * fetches) + 1, CACHE_LINE)
+    iterations = tiles * steps // UNROLL + int(is_strided)
+    prefetch_step = code.min(ahead_size // (iterations * fetches) + 1, CACHE_LINE)
 
     def multiply(
         tile: list[Value], vectors: int, a: Value, b: Value, count: Index, cursors: list[Value]
@@ -190,11 +194,19 @@ def emit_microkernel(microkernel: Microkernel, scaling: Scaling | None = None) -
                 if step % (UNROLL // fetches) == 0:
                     ahead.prefetch(2)
                     ahead = ahead.at(prefetch_step)
-                if step % 2:
+                if step % 2 and not is_strided:
                     next_a.at(step // 2 * CACHE_LINE).prefetch(1)
             a, b = a.at(UNROLL * WORD), b.at(UNROLL * width * WORD)
             carry[:] = a, b, ahead, next_a.at(UNROLL * TILE_ROWS * WORD), *tile
         cursors[:], tile[:] = carry[2:4], carry[4:]
+
+    def multiply_rest(tile: list[Value], vectors: int, a: Value, b: Value) -> None:
+        """Add the steps that follow the last whole iteration."""
+        for step in code.loop(steps & -UNROLL, steps, carry=tile):
+            line = [b.at((step * width + v * lanes) * WORD).load(kind) for v in range(vectors)]
+            for i in range(0, len(tile), vectors):
+                word = a.at(i // vectors * row_bytes + step * WORD).load(kind.element)
+                tile[i : i + vectors] = microkernel.multiply_row([(word, line)], tile[i:][:vectors])
 
     def emit_tile(height: int, vectors: int, row: Value, column: Value, ahead: Value) -> Value:
         a, b = src.at(row * row_bytes), weights.at(column * steps * WORD)
@@ -202,7 +214,9 @@ def emit_microkernel(microkernel: Microkernel, scaling: Scaling | None = None) -
         cursors = [ahead, a.at(TILE_ROWS * row_bytes)]
         if not scaling:
             tile = microkernel.zeros(code, height * vectors)
-            multiply(tile, vectors, a, b, steps, cursors)
+            multiply(tile, vectors, a, b, steps & -UNROLL if is_strided else steps, cursors)
+            if is_strided:
+                multiply_rest(tile, vectors, a, b)
             add_to_sums(code, c, tile, vectors, is_first)
             return cursors[0]
         for piece in staged(pieces, cursors):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from onedpy.backends.cpu.kernels.tensor import LANES
 from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import LETTERS
 from onedpy.primitives.operand import Operand
 
@@ -22,3 +23,8 @@ def packed_layout(weights: Operand) -> MemoryDesc:
     per_word = 32 // weights.dtype.bits
     blocks = f"{LANES // per_word}{k}{PANEL}{n}{per_word}{k}"
     return MemoryDesc(weights.dims, weights.dtype, "".join(batch) + (n + k).upper() + blocks)
+
+
+def packed_filters(dims: tuple[int, ...], dtype: DataType) -> MemoryDesc:
+    """A convolution's weights. K is the taps and then the input channels, padded to whole words."""
+    return MemoryDesc(dims, dtype, f"A{LETTERS[2 : len(dims)]}B{PANEL}a{32 // dtype.bits}b")

@@ -32,6 +32,8 @@ from onedpy.jit.code import (
 )
 from onedpy.jit.isa import Isa
 from onedpy.primitives.epilogue import Stage
+from onedpy.primitives.operand import Quantized
+from onedpy.primitives.problem import Arithmetic
 
 TOTALS_PITCH = PANEL * 8  # The bytes in a row of totals, which may be f64.
 FOLD_AHEAD = 4  # How many segments ahead the weights' scales and zero points are prefetched.
@@ -68,19 +70,23 @@ class SrcPacking:
     records: RowRecords | None
 
 
+def interleaving(steps_per_word: int, k_per_step: int, lanes: int = LANES) -> list[int]:
+    """The order in which the steps of decoded weights take a vector's elements of K."""
+    return [
+        word + step + i * steps_per_word
+        for word in range(0, lanes, steps_per_word * k_per_step)
+        for step in range(steps_per_word)
+        for i in range(k_per_step)
+    ]
+
+
 def emit_pack(packing: SrcPacking) -> Code:
     """Convert rows of src to the microkernel's type, as [block of K][row][step], padded with 0."""
     microkernel, src, records = packing.microkernel, packing.src, packing.records
     code = Code(microkernel.isa, (I64, I64, POINTER, POINTER))
     first_row, rows, out, row_sums = code.arguments  # Records take the place of row sums.
     k_per_step, length = microkernel.k_per_step, code.field("K")
-    block, steps = microkernel.block_length, packing.steps_per_word
-    order = [
-        word + step + i * steps
-        for word in range(0, LANES, steps * k_per_step)
-        for step in range(steps)
-        for i in range(k_per_step)
-    ]
+    block, order = microkernel.block_length, interleaving(packing.steps_per_word, k_per_step)
 
     def store(plane: Value, row: Value, k: Value, value: Value, end: Value) -> Value:
         def without_tail() -> Value:
@@ -199,6 +205,13 @@ class EpilogueKernel:
     element: Type  # The type that the stages compute in.
     stages: tuple[Stage, ...]
     dst: Tensor
+
+
+def epilogue_element(source: Type, dst: Quantized, arithmetic: Arithmetic) -> Type:
+    """The type that the stages compute in, after sums or totals of the type `source`."""
+    if arithmetic is not Arithmetic.INTEGER:
+        return F32
+    return I64 if dst.zero_points and source != F64 else source
 
 
 def emit_epilogue(kernel: EpilogueKernel) -> Code:
