@@ -9,6 +9,7 @@ import pytest
 
 import onedpy as od
 from tests.onednn import dnnl
+from tests.onednn.constructors import sources
 
 
 @pytest.fixture(scope="session")
@@ -28,25 +29,34 @@ def agree(onednn, engine, stream, cpu):
 
     Each argument is (desc, values), or a desc alone for an output that starts as zeros.
     `primitive` is a name and options. By default it is a matmul if there are weights, or a reorder.
+    Each library chooses its own layout for an input whose tag is "any".
     """
 
     def agree(attr=None, tolerance=None, primitive=None, **arguments):
         kind, options = primitive or ("matmul" if "weights" in arguments else "reorder", {})
         attr = attr or od.Attr()
-        descs, data = {}, {}
+        descs, plain = {}, {}
         for name, given in arguments.items():
             descs[name], values = (given, None) if isinstance(given, dnnl.Desc) else given
-            memory = od.Memory(descs[name].in_onedpy(), cpu)
-            data[name] = (memory if values is None else memory.write(values)).read_bytes().tobytes()
+            memory = od.Memory(descs[name].without_any().in_onedpy(), cpu)
+            plain[name] = memory if values is None else memory.write(values)
+        data = {name: memory.read_bytes().tobytes() for name, memory in plain.items()}
         expected = onednn(dnnl.run, kind, options, descs, data, attr)
         assert any(expected["dst"]), "a result of zeros proves nothing"
 
         mds = {name: desc.in_onedpy() for name, desc in descs.items()}
         given = {f"{name}_md": mds[name] for name in ("bias", "gamma", "beta") if name in mds}
-        main = (mds[name] for name in ("src", "weights", "dst") if name in mds)
+        main = [mds[name] for name in ("src", "weights", "dst") if name in mds]
+        if kind in ("concat", "sum"):
+            main[0] = [mds[name] for name in sources(mds)]
         pd = getattr(od, f"{kind}_pd")(engine, *main, attr, **given, **options)
         while pd is not None:
-            memories = {name: od.Memory(mds[name], engine).write_bytes(data[name]) for name in mds}
+            memories = {
+                name: od.Memory(pd.desc(name), engine).write(plain[name].numpy())
+                if descs[name].tag == "any"
+                else od.Memory(mds[name], engine).write_bytes(data[name])
+                for name in mds
+            }
             pd.create().execute(stream, memories)
             for name in {"dst", "dst_scales"} & set(mds):
                 theirs = od.Memory(mds[name], cpu).write_bytes(expected[name])

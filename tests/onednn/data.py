@@ -7,6 +7,8 @@ import numpy as np
 from tests.onednn.dnnl import Desc
 
 EXACT = 0  # a tolerance: equal values, though oneDNN may turn -0 into 0
+CLOSE = 1e-5  # a tolerance for results in f32
+QUARTERS = tuple(np.arange(-2, 6, 0.25))
 
 
 def drawn(dims, dtype, choices, tag=None):

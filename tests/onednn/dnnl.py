@@ -46,6 +46,9 @@ class Desc(NamedTuple):
     strides: tuple | None = None
     steps: tuple = ()
 
+    def without_any(self):
+        return self._replace(tag=None) if self.tag == "any" else self
+
     def in_onedpy(self):
         desc = od.MemoryDesc(self.dims, self.dtype, self.tag, strides=self.strides)
         for method, *arguments in self.steps:
@@ -213,12 +216,11 @@ class Primitive(_Handles):
 
         self._given, self._reorders_back, args = {}, {}, {}
         for name, raw in data.items():
-            slot, is_any = _arg(name, attr, slots), descs[name].tag == "any"
-            desc = descs[name]._replace(tag=None) if is_any else descs[name]
+            slot, desc = _arg(name, attr, slots), descs[name].without_any()
             md = self.desc(desc)
             given = args[slot] = self._holding(raw, desc, md)
             self._given[name] = given, len(raw)
-            if is_any:
+            if descs[name].tag == "any":
                 chosen = c_void_p(
                     _library().dnnl_primitive_desc_query_md(pd, _QUERY_ARG_DESC, slot)
                 )

@@ -5,11 +5,10 @@ import pytest
 
 import onedpy as od
 from tests.onednn.constructors import REDUCTIONS
-from tests.onednn.data import EXACT, drawn
+from tests.onednn.data import CLOSE, EXACT, QUARTERS, drawn
 from tests.onednn.dnnl import Desc
 
-DIMS, QUARTERS = (3, 19, 70), tuple(np.arange(-2, 6, 0.25))
-CLOSE = 1e-5  # a tolerance for results in f32
+DIMS = (3, 19, 70)
 
 
 @pytest.mark.parametrize(
