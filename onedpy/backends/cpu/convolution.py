@@ -17,7 +17,7 @@ from onedpy.backends.cpu.kernels.convolution.unfold import Unfolding, emit_unfol
 from onedpy.backends.cpu.kernels.microkernel import Microkernel, emit_microkernel
 from onedpy.backends.cpu.kernels.panels import PANEL_BYTES, packed_filters
 from onedpy.backends.cpu.kernels.rows import TOTALS_PITCH, EpilogueKernel, epilogue_element
-from onedpy.backends.cpu.kernels.tensor import Access, Fields
+from onedpy.backends.cpu.kernels.tensor import LANES, Access, Fields
 from onedpy.backends.cpu.kernels.weights import Decoder, emit_expand
 from onedpy.backends.cpu.matmul import with_plain_rows
 from onedpy.backends.cpu.reference_convolution import ReferenceConvolution
@@ -83,9 +83,8 @@ class CompiledConvolution(Compiled[Convolution]):
     ) -> tuple[list[Step], Problem, list[Step]]:
         """src, the stages and dst as [N, *spatial, C], with any reorders that put channels last."""
         permuted = methodcaller("take", [0, *range(2, problem.src.desc.rank), 1])
-        src, dst, *stages = (
-            mapped(x, permuted) for x in (problem.src, problem.dst, *problem.stages)
-        )
+        parts = problem.src, problem.dst, *problem.stages
+        src, dst, *stages = (mapped(part, permuted) for part in parts)
         images = Problem(src=src, dst=dst, stages=tuple(stages), dynamic=problem.dynamic)
         if images.writes_rows or all(o.has_plain_rows for o in epilogue.operands(stages)):
             return with_plain_rows(self.isa, images, scratch)
@@ -154,8 +153,9 @@ class ConvolutionBuilder:
             callees["centre"] = emit_centre, Centring(unfolding, weights.data, weights.zero_points)
             callees["centred_epilogue"] = self._epilogue(F64, TOTALS_PITCH, False)
 
-        task = Task(self.sliding, decoder, self.weights.data.name, unfolding.has_blank_row, centres)
-        grid = PixelGrid(self.problem, task, self.fields)
+        names = self.images.src.data.name, self.weights.data.name
+        task = Task(self.sliding, decoder, *names, unfolding.has_blank_row, centres)
+        grid = PixelGrid(self.problem, task, self.fields, self._own_pitch(unfolding))
         memory = scratch.book("threads", grid.threads * grid.lay_out_buffers())
         return Parallel((emit_task, task), grid.tasks, grid.threads, self.fields, callees, memory)
 
@@ -174,12 +174,26 @@ class ConvolutionBuilder:
             unfolding = Unfolding(self.sliding, self.decoder, data, stages)
 
         channels, tap_length = problem.group_inputs, fields["tap_length"]
-        is_few = channels < tap_length <= unfolding.lanes // 2
+        is_few = channels < tap_length <= LANES // 2
         is_uniform = problem.is_integer or all(_varies_only(o, 0) for o in src.operands[1:])
         distances = fields[f"reach{self.sliding.rank - 1}"], src.desc.axes[-2].stride
         is_adjacent = distances == (1, channels) and (is_few or channels == tap_length)
         fields["has_runs"] = int(is_uniform and is_adjacent)
         return replace(unfolding, few_channels=channels * is_few)
+
+    def _own_pitch(self, unfolding: Unfolding) -> int:
+        """The bytes between src's pixels if the microkernel can read them where they lie, or 0."""
+        problem, desc = self.problem, self.images.src.desc
+        is_one_pixel = problem.window.is_pointwise and problem.groups == 1
+        is_ready = unfolding.keeps_bits and problem.group_inputs == self.fields["tap_length"]
+        if not (is_one_pixel and is_ready) or unfolding.has_row_sums:
+            return 0
+        pitch = span = desc.axes[-2].stride
+        for extent, axis in reversed(list(zip(desc.dims, desc.axes, strict=True))[:-1]):
+            if axis.stride != span:
+                return 0
+            span *= extent
+        return pitch * unfolding.element_bytes
 
     def _centres(self, unfolding: Unfolding) -> Centres:
         if unfolding.has_row_sums:

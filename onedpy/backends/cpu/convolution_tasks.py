@@ -28,12 +28,16 @@ from onedpy.symbolic import largest, smallest
 class PixelGrid:
     """Blocks of pixels by phases, groups and panels. It adds what describes them to `fields`."""
 
-    def __init__(self, problem: Convolution, task: Task, fields: dict[str, int]) -> None:
+    def __init__(
+        self, problem: Convolution, task: Task, fields: dict[str, int], own_pitch: int
+    ) -> None:
+        """`own_pitch` is the bytes between src's pixels if they are the rows as they lie, or 0."""
         self.task, self.fields = task, fields
         microkernel, outputs = task.decoder.microkernel, problem.group_outputs
         self.tap_bytes = fields["tap_length"] * WORD // microkernel.k_per_step
         # With an odd number of lines between them, the rows use all the sets of a cache.
-        self.pitch = (ceil_div(problem.window.taps * self.tap_bytes, CACHE_LINE) | 1) * CACHE_LINE
+        lines = ceil_div(problem.window.taps * self.tap_bytes + OVERRUN, CACHE_LINE) | 1
+        self.pitch = lines * CACHE_LINE
         latest_start = PANEL - math.gcd(outputs, PANEL) if problem.groups > 1 else 0
         panels = ceil_div(latest_start + outputs, PANEL) if PANEL % outputs else 1
 
@@ -48,7 +52,8 @@ class PixelGrid:
         wanted = ceil_div(TASKS_PER_THREAD * (active - 1) + 1, per_block)
         blocks = largest(ceil_div(rows, self.most_rows - extra), wanted)
         block_rows = round_up(ceil_div(rows, blocks) + extra, TILE_ROWS) - extra
-        fields.update(block_rows=block_rows, group_panels=panels, src_pitch=self.pitch)
+        fields.update(block_rows=block_rows, group_panels=panels)
+        fields.update(reads_in_place=int(own_pitch > 0), src_pitch=own_pitch or self.pitch)
         self.tasks = ceil_div(rows, block_rows) * per_block
 
     @property
@@ -62,7 +67,7 @@ class PixelGrid:
         rows = smallest(round_up(self.pixels + 1, TILE_ROWS), self.most_rows)
         buffers = {
             "table": rows * PIXEL_BYTES,
-            "src": rows * self.pitch + OVERRUN,
+            "src": rows * self.pitch,
             "row_sums": rows * WORD,
             "blank": self.tap_bytes + OVERRUN,
             "has_excess": WORD,

@@ -73,7 +73,7 @@ class Track:
         zero, one = code.index(0), code.index(1)
         self.first_place, self.place_step, self.places = zero, one, field("dst_extent")
         self.first_tap, self.tap_step, self.taps = zero, one, self.kernel
-        self.start = field("start")
+        self.start, self.pixel_step = field("start"), one if self.has_phases else self.stride
         if remainder is None:
             return
         self.first_place, self.place_step, self.tap_step = remainder, self.stride, field("period")
@@ -92,6 +92,14 @@ class Track:
 
     def covers(self, pixel: Value) -> Value:
         return (pixel >= 0) & (pixel < self.extent)
+
+    def whole_windows(self, place: Value) -> Value:
+        """How many of the phase's places, from this one on, read no padding along this dim."""
+        code, first = place.code, self.origin(place)
+        last = first + (self.taps - 1) * self.reach
+        within = (self.extent - 1 - code.max(first, last)) // self.pixel_step + 1
+        left = self.places - place // self.place_step
+        return code.where(self.covers(first) & self.covers(last), code.min(within, left), 0)
 
 
 class Tap(NamedTuple):

@@ -29,7 +29,8 @@ class Centres(Enum):
 class Task:
     sliding: Sliding
     decoder: Decoder
-    weights: str  # The field that holds the address of the packed weights.
+    src: str  # This field holds the address of src, and the next that of the packed weights.
+    weights: str
     has_blank_row: bool
     centres: Centres
 
@@ -89,16 +90,16 @@ class _TaskWriter:
         block, width, sums = microkernel.block_length, microkernel.tile_n, self.buffer("sums")
         k_bytes, skipped = PANEL * decoder.dtype.bits // 8, self._skipped
         panel = code.field(self.task.weights, POINTER).at(self.panel * code.field("K") * k_bytes)
-        columns, height = (
-            self.column % PANEL + self.columns,
-            self.rows + int(self.task.has_blank_row),
-        )
+        columns, is_in_place = self.column % PANEL + self.columns, code.field("reads_in_place") != 0
+        in_place = code.field(self.task.src, POINTER).at(self.row * code.field("src_pitch"))
+        src = code.where(is_in_place, in_place, self.buffer("src"))
+        height = self.rows + code.where(is_in_place, 0, int(self.task.has_blank_row))
         # A low tile is as wide as a panel, so from within the last one it would read too far.
         whole_tiles = (height + (TILE_ROWS - 1)) // TILE_ROWS * TILE_ROWS
         height = code.where(skipped % width == 0, height, whole_tiles)
         for start in code.loop(0, length, block):
             steps = code.min(length - start, block) // microkernel.k_per_step
-            a = self.buffer("src").at((start + src_k) * (WORD // microkernel.k_per_step))
+            offset = (start + src_k) * (WORD // microkernel.k_per_step)
             packed = panel.at((start + weights_k) * k_bytes)
             b = packed.at((skipped & -width) * WORD)
             if not decoder.is_identity:
@@ -106,9 +107,13 @@ class _TaskWriter:
                 code.call_routine("expand", b, b, expanded, columns - (skipped & -width), steps)
                 b = expanded
             size = steps * microkernel.k_per_step * k_bytes
-            operands = a, b.at(skipped % width * WORD), sums, height, columns - skipped, steps
-            is_first = (start + src_k == 0).to(I64, signed=False)
-            code.call_routine("microkernel", *operands, is_first, packed.at(size), size, sums)
+            b, is_first = b.at(skipped % width * WORD), (offset == 0).to(I64, signed=False)
+            rest = columns - skipped, steps, is_first, packed.at(size), size, sums
+            code.call_routine("microkernel", src.at(offset), b, sums, height, *rest)
+            if self.task.has_blank_row:
+                with code.when(is_in_place):
+                    blank, last = self.buffer("blank").at(offset), sums.at(height * PANEL_BYTES)
+                    code.call_routine("microkernel", blank, b, last, 1, *rest)
 
     @property
     def _skipped(self) -> Value:
