@@ -9,6 +9,7 @@ from typing import Any
 
 from onedpy.backends.cpu import reorder
 from onedpy.backends.cpu.convolution_tasks import PixelGrid
+from onedpy.backends.cpu.convolution_weights import packed_weights
 from onedpy.backends.cpu.kernels.convolution.centre import Centring, emit_centre
 from onedpy.backends.cpu.kernels.convolution.epilogue import PixelEpilogue, emit_epilogue
 from onedpy.backends.cpu.kernels.convolution.sweep import Sliding
@@ -55,28 +56,11 @@ class CompiledConvolution(Compiled[Convolution]):
         return channels_last(operand.dims, operand.dtype)
 
     def schedule(self, problem: Convolution, scratch: Scratchpad) -> Sequence[Step]:
-        weights, packing = self._packed_weights(problem, scratch)
+        weights, packing = packed_weights(self.isa, problem, scratch)
         before, images, after = self._images(problem, scratch)
         shared = frozenset(o.name for o in self.declared.operands if _varies_only(o, 1))
         builder = ConvolutionBuilder(self.isa, problem, images, weights, shared)
         return [*packing, *before, builder.step(scratch), *after]
-
-    def _packed_weights(
-        self, problem: Convolution, scratch: Scratchpad
-    ) -> tuple[Quantized, list[Step]]:
-        """The weights as the kernel reads them, and any reorder that makes them so.
-
-        Float arithmetic has them dequantised first, if the epilogue cannot do that.
-        """
-        given = problem.weights
-        is_stored = problem.is_integer or given.is_bare
-        desc = packed_filters(given.desc.dims, given.dtype if is_stored else DataType.f32)
-        if is_stored and given.desc == desc:
-            return given, []
-        packed = Operand.book(scratch, "weights", desc)
-        source = Quantized(given.data) if is_stored else given
-        steps = reorder.steps(self.isa, Elementwise(src=source, dst=Quantized(packed)))
-        return replace(given, data=packed) if is_stored else Quantized(packed), steps
 
     def _images(
         self, problem: Convolution, scratch: Scratchpad

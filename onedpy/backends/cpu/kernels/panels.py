@@ -25,6 +25,7 @@ def packed_layout(weights: Operand) -> MemoryDesc:
     return MemoryDesc(weights.dims, weights.dtype, "".join(batch) + (n + k).upper() + blocks)
 
 
-def packed_filters(dims: tuple[int, ...], dtype: DataType) -> MemoryDesc:
+def packed_filters(dims: tuple[int, ...], dtype: DataType, per_word: int = 0) -> MemoryDesc:
     """A convolution's weights. K is the taps and then the input channels, padded to whole words."""
-    return MemoryDesc(dims, dtype, f"A{LETTERS[2 : len(dims)]}B{PANEL}a{32 // dtype.bits}b")
+    blocks = f"{PANEL}a{per_word or 32 // dtype.bits}b"
+    return MemoryDesc(dims, dtype, f"A{LETTERS[2 : len(dims)]}B{blocks}")
