@@ -92,7 +92,7 @@ class MatmulRequest(NamedTuple):
         if (batch := broadcast(a[:-2], b[:-2])) is None:
             raise InvalidArgument(f"a has dims {a} and b {b}: their batch dims must broadcast")
         shape = *batch, *a[-2:-1], *b[1:][-1:]
-        return dst_of(given, shape, self.dtype, self._natural_type(given))
+        return dst_of(given, shape, self.dtype, product_type(given, self.post_ops))
 
     def operation(self, given: Tensors, descs: Descs) -> tuple[Operation, Descs]:
         """A 1-D `a` is a row and a 1-D `b` a column. The result then lacks that dim of 1."""
@@ -114,10 +114,12 @@ class MatmulRequest(NamedTuple):
         tensors = {name: descs.get(name) for name in ("src", "weights", "dst", "bias")}
         return MatmulOperation(attr_of(descs, self.groups, self.post_ops), **tensors), descs
 
-    def _natural_type(self, given: Tensors) -> DataType:
-        types = given["src"].dtype, given["weights"].dtype
-        is_plain = not (self.post_ops or any(n.endswith(("_scales", "bias")) for n in given))
-        return DataType.s32 if is_plain and all(t.is_integer for t in types) else float_type(*types)
+
+def product_type(given: Tensors, post_ops: Chain) -> DataType:
+    """The default type of sums of products. Those of integers, with nothing after them, are s32."""
+    types = given["src"].dtype, given["weights"].dtype
+    is_plain = not (post_ops or any(name.endswith(("_scales", "bias")) for name in given))
+    return DataType.s32 if is_plain and all(t.is_integer for t in types) else float_type(*types)
 
 
 _PLAIN_MATMUL = MatmulRequest()

@@ -14,15 +14,37 @@ from onedpy.primitives.attr import Attr
 from onedpy.primitives.checks import MAX_DIM, check_factors, checked_desc, integer
 from onedpy.primitives.epilogue import BinaryStage, Stage
 from onedpy.primitives.filters import Convolution
-from onedpy.primitives.geometry import Padding, PerDim, Window, spatial_rank
+from onedpy.primitives.geometry import Padding, PerDim, Shape, Window, spatial_rank
 from onedpy.primitives.operand import Operand
 from onedpy.primitives.operation import Argument, Descs, Dims, Operation, Role
 from onedpy.runtime.engine import Engine
+
+ONLY_RUNTIME_DIMS = "only the batch and the image's size may be RUNTIME"
 
 
 class Options(NamedTuple):
     window: Window
     groups: int
+
+    @classmethod
+    def of(
+        cls,
+        rank: int,
+        weights: Shape,
+        strides: PerDim,
+        padding: Padding,
+        dilation: PerDim,
+        groups: int,
+    ) -> Options:
+        """Check a user's parameters, for a src of `rank` dims and weights of these."""
+        if len(weights) != spatial_rank(rank) + 2:
+            raise InvalidArgument(
+                f"weights {weights} must be [OC, IC / groups, *kernel], of the rank of src, {rank}"
+            )
+        if RUNTIME in weights:
+            raise InvalidArgument(f"weights are {weights}: {ONLY_RUNTIME_DIMS}")
+        window = Window.of(rank, weights[2:], strides, padding, dilation)
+        return cls(window, integer("groups", groups, 1, MAX_DIM))
 
 
 class ConvolutionOperation(Operation):
@@ -39,6 +61,10 @@ class ConvolutionOperation(Operation):
 
     def check(self, dims: Dims) -> None:
         (window, groups), (image, result) = self.options, self.image_and_result
+        if RUNTIME in (dims["src"][1], *dims["dst"][1:2]):
+            raise InvalidArgument(
+                f"src is {dims['src']} and dst {dims['dst']}: {ONLY_RUNTIME_DIMS}"
+            )
         window.check(dims[image], dims[result], self.image_and_result)
         src, weights, dst = dims["src"], dims["weights"], dims["dst"]
         if weights[0] % groups or (weights[0], weights[1] * groups) != (dst[1], src[1]):
@@ -150,7 +176,8 @@ def convolution_pd(
     >>> y.numpy().tolist()
     [[[3.0, 6.0, 9.0, 7.0]]]
     """
-    options = _options(src_md, w_md, strides, padding, dilation, groups)
+    rank, weights = checked_desc("src_md", src_md).rank, checked_desc("w_md", w_md).dims
+    options = Options.of(rank, weights, strides, padding, dilation, groups)
     descs = {"src": src_md, "weights": w_md, "dst": dst_md, "bias": bias_md}
     return describe(engine, ConvolutionOperation(attr, options, **descs), impl)
 
@@ -195,27 +222,7 @@ def deconvolution_pd(
     >>> y.numpy().tolist()
     [[[1.0, 10.0, 2.0, 20.0]]]
     """
-    options = _options(src_md, w_md, strides, padding, dilation, groups)
+    rank, weights = checked_desc("src_md", src_md).rank, checked_desc("w_md", w_md).dims
+    options = Options.of(rank, weights, strides, padding, dilation, groups)
     descs = {"src": src_md, "weights": w_md, "dst": dst_md, "bias": bias_md}
     return describe(engine, DeconvolutionOperation(attr, options, **descs), impl)
-
-
-def _options(
-    src_md: MemoryDesc,
-    w_md: MemoryDesc,
-    strides: PerDim,
-    padding: Padding,
-    dilation: PerDim,
-    groups: int,
-) -> Options:
-    src, weights = checked_desc("src_md", src_md).dims, checked_desc("w_md", w_md).dims
-    if len(weights) != spatial_rank(len(src)) + 2:
-        raise InvalidArgument(
-            f"weights {weights} must be [OC, IC / groups, *kernel], of the rank of src {src}"
-        )
-    if RUNTIME in (src[1], *weights):
-        raise InvalidArgument(
-            f"src {src} and weights {weights}: only the batch and the image's size may be RUNTIME"
-        )
-    window = Window.of(len(src), weights[2:], strides, padding, dilation)
-    return Options(window, integer("groups", groups, 1, MAX_DIM))

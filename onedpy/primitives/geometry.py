@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from onedpy.errors import InvalidArgument
-from onedpy.memory.layout import RUNTIME
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dtypes import DataType
+from onedpy.memory.layout import RUNTIME, Factor, Tag
 from onedpy.primitives.checks import integer
 
 Shape: TypeAlias = tuple[int, ...]
@@ -126,6 +128,13 @@ class Window(tuple[Slide, ...]):
             if outputs[d] == RUNTIME and extents[d] != RUNTIME:
                 outputs[d] = slide.outputs(extents[d])
         return tuple(extents), tuple(outputs)
+
+
+def channels_last(dims: Shape, dtype: DataType, block: int = 1) -> MemoryDesc:
+    """A dense layout with dim 1 innermost, and padded with zeros to a multiple of `block`."""
+    padding = (Factor(block, 1),) if dims[1] % block else ()
+    blocks = tuple(padding if d == 1 else () for d in range(len(dims)))
+    return MemoryDesc(dims, dtype, Tag((0, *range(2, len(dims)), 1), blocks))
 
 
 def spatial_rank(rank: int) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -113,9 +113,14 @@ class Quantized:
         return max(self.dtype.max - low, high - self.dtype.min)
 
 
+def mapped(holder: Any, change: Callable[[Operand], Operand]) -> Any:
+    """An operand, a tensor or a stage, with a change made to every operand. None stays None."""
+    if holder is None or isinstance(holder, Operand):
+        return holder and change(holder)
+    parts = {field.name: getattr(holder, field.name) for field in fields(holder)}
+    return replace(holder, **{k: change(v) for k, v in parts.items() if isinstance(v, Operand)})
+
+
 def flipped(holder: Any) -> Any:
     """An operand, a tensor or a stage, with the last two dims of every operand swapped."""
-    if holder is None or isinstance(holder, Operand):
-        return holder and holder.mT
-    parts = {field.name: getattr(holder, field.name) for field in fields(holder)}
-    return replace(holder, **{k: v.mT for k, v in parts.items() if isinstance(v, Operand)})
+    return mapped(holder, lambda operand: operand.mT)

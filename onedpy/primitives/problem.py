@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
+from onedpy.memory.layout import Tag
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives import epilogue
 from onedpy.primitives.attr import Attr
 from onedpy.primitives.epilogue import Correction, Stage
 from onedpy.primitives.formulas import DynamicRange
+from onedpy.primitives.geometry import Window
 from onedpy.primitives.operand import Operand, Quantized, flipped
 
 
@@ -100,17 +102,20 @@ class Problem:
         """Whether dst is plain rows of whole bytes, with no scales to compute."""
         return self.dst.data.has_plain_rows and self.dst.dtype.bits >= 8 and not self.dynamic
 
-    def through_rows(self, scratch: Scratchpad) -> tuple[Self, Elementwise]:
+    def through_rows(
+        self, scratch: Scratchpad, layout: Tag | None = None
+    ) -> tuple[Self, Elementwise]:
         """Split into a problem that writes plain rows in scratch, and a reorder from there to dst.
 
         The first quantises, unless the scales are dynamic. Either way a value is rounded once.
+        `layout` can make the rows run along another dim than the last.
         """
         dst = self.dst
         if self.dynamic or dst.dtype is DataType.f4_e2m1:
             dtype = DataType.f64 if self.arithmetic is Arithmetic.DOUBLE else DataType.f32
         else:  # Saturating to s8 first does not change a 4-bit integer result.
             dtype = dst.dtype if dst.dtype.bits >= 8 else DataType.s8
-        rows = Operand.book(scratch, "dst", MemoryDesc(dst.desc.dims, dtype))
+        rows = Operand.book(scratch, "dst", MemoryDesc(dst.desc.dims, dtype, layout))
         if self.dynamic:
             first, last = Quantized(rows), dst
         else:
@@ -143,6 +148,16 @@ class Elementwise(Problem):
         return self.src.dtype is self.dst.dtype and not changes
 
 
+class Unfolding(NamedTuple):
+    """The image whose windows are the rows of a matmul's src. Its batch dim counts the groups."""
+
+    image: Operand
+    """It is [N, C, *spatial] with the channels last, and each pixel is aligned to 16 bytes."""
+    window: Window
+    channels: int
+    """The length of one tap along K. Channels beyond the image's are zeros."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Matmul(Problem):
     """dst = epilogue(dequantised src @ dequantised weights), with batch dims that broadcast.
@@ -159,10 +174,17 @@ class Matmul(Problem):
     """Only its modes matter here: its scales, zero points and post-ops are already lowered."""
     src_rows: Operand | None = None
     """The row of src that each row of dst is computed from. Only a `GatheringMatmul` meets this."""
+    unfolding: Unfolding | None = None
+    """Where src really is. Only an `UnfoldingMatmul` meets this, and `correction`."""
+    correction: Correction | None = None
+    """Zero-point compensation from sums that are given, which comes before the stages."""
+    has_pixels: bool = False
+    """Whether it stands for a convolution, whose rows are many and whose K and N are short."""
 
     @property
     def operands(self) -> tuple[Operand, ...]:
-        return super().operands + ((self.src_rows,) if self.src_rows else ())
+        corrections = self.correction.operands if self.correction else ()
+        return *super().operands, *filter(None, [self.src_rows]), *corrections
 
     @property
     def inputs(self) -> tuple[Quantized, ...]:

@@ -98,3 +98,14 @@ def with_tiling(pd, tiling):
         variant = copy.copy(resolved.implementation)
         variant.matmul = matmul
     return Primitive(pd.engine, ResolvedOperation(resolved.operation, variant, resolved.descs))
+
+
+def convolution_variants(pd):
+    """The primitive of a convolution in each of its matmul's tilings, by the tiling's name."""
+    resolved, found = pd.resolved, {}
+    matmul = resolved.implementation.matmul(resolved.nominal_problem)
+    for tiling in candidates(matmul.mainloop):
+        variant = resolved.implementation.with_matmul(matmul.with_tiling(tiling))
+        found[str(tiling)] = ResolvedOperation(resolved.operation, variant, resolved.descs)
+        found[str(tiling)].prepare(wait=False)
+    return {name: Primitive(pd.engine, variant) for name, variant in found.items()}

@@ -18,6 +18,7 @@ from tests.support.cases import (
     Select,
     Sum,
 )
+from tests.support.convolution import Convolution
 from tests.support.harness import (
     Trial,
     check,
@@ -36,6 +37,7 @@ __all__ = [
     "W8A8",
     "Attention",
     "Binary",
+    "Convolution",
     "Eltwise",
     "Gaps",
     "GroupedMatmul",

@@ -51,6 +51,8 @@ def _before_post_ops(case, tensors, pipeline, engine_kind):
         case Matmul():
             modes = (case.options.get(mode, "strict") for mode in ("fpmath", "accumulation"))
             return matmul.Matmul(pipeline, *modes, engine_kind in ("cuda", "hip")).result()
+        case _ if hasattr(case, "before_post_ops"):
+            return case.before_post_ops(pipeline, engine_kind)
         case Softmax():
             return rows.softmax(pipeline, case.axis, log=case.log)
         case LayerNorm():

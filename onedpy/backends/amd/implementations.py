@@ -10,6 +10,7 @@ from onedpy.backends.amd.rocblas.gemm import Rocblas
 from onedpy.backends.amd.rocblas.matmul import RocblasMatmul
 from onedpy.backends.amd.rocblas.miopen import Miopen
 from onedpy.backends.amd.vendor import VendorLibrary
+from onedpy.backends.gpu.convolution.implementation import convolutions
 from onedpy.backends.gpu.portable.gemv import GemvMatmul
 from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
@@ -26,6 +27,7 @@ def open_device(index: int) -> HipDevice:
         **PORTABLE,
         "matmul": matmuls,
         "routed_matmul": Routed.of(matmuls),
+        "convolution": convolutions([HipblasltMatmul, RocblasMatmul, GenericMatmul]),
     }
     return device
 

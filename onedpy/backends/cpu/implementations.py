@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from onedpy.backends.cpu import indexing, reference, reference_rows, rows
+from onedpy.backends import concatenated
+from onedpy.backends.cpu import convolution, indexing, reference, reference_rows, rows, windows
 from onedpy.backends.cpu.amx import AmxMatmul
 from onedpy.backends.cpu.attention import CompiledAttention, SmallAttention
 from onedpy.backends.cpu.blas import NumpyMatmul
@@ -46,6 +47,9 @@ def open_device(index: int) -> CpuDevice:
         "routed_matmul": Routed.of(matmuls),
         "elementwise": tiers("elementwise", reference.reorder),
         **{kind: tiers(kind, function) for kind, function in functions.items()},
+        **windows.IMPLEMENTATIONS,
+        **concatenated.IMPLEMENTATIONS,
+        "convolution": (*windows.CONVOLUTIONS, *convolution.CONVOLUTIONS),
     }
     device.implementation_lists = lists
     return device

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from onedpy.backends.gpu.convolution.implementation import convolutions
 from onedpy.backends.gpu.portable.gemv import GemvMatmul
 from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
@@ -33,10 +34,12 @@ def implementation_lists(capability: tuple[int, int]) -> dict[str, tuple[type[An
     elif capability >= AMPERE:
         matmuls, attentions = (AmpereMatmul, *libraries), (AmpereAttention,)
     matmuls += TiledMatmul, GenericMatmul
+    for_other_shapes = GemvMatmul, ImmaMatmul, TiledMatmul
     return {
         **PORTABLE,
         "matmul": matmuls,
         "routed_matmul": Routed.of(matmuls),
+        "convolution": convolutions(m for m in matmuls if m not in for_other_shapes),
         "elementwise": (GenericReorder, TransformReorder),
         "attention": (*attentions, *PORTABLE["attention"]),
     }

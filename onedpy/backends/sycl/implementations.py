@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onedpy.backends.gpu.convolution.implementation import convolutions
 from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
 from onedpy.backends.gpu.portable.tiled import TiledMatmul
@@ -18,5 +19,6 @@ def open_device(index: int) -> SyclDevice:
         **PORTABLE,
         "matmul": matmuls,
         "routed_matmul": Routed.of(matmuls),
+        "convolution": convolutions([PanelMatmul, GenericMatmul]),
     }
     return device

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
+from onedpy.primitives.geometry import Window
 
 if TYPE_CHECKING:
     from onedpy.backends.gpu.gemm.mainloop import Mainloop
@@ -122,6 +123,10 @@ class Architecture(ABC):
     @abstractmethod
     def can_load(self, desc: MemoryDesc) -> bool:
         """Whether the kernels can read a tensor in place, along its last dim."""
+
+    @abstractmethod
+    def can_unfold(self, window: Window) -> bool:
+        """Whether the kernels can read such windows from an image, as the rows of src."""
 
     @abstractmethod
     def packed_weights_layout(

@@ -11,6 +11,10 @@ from onedpy.backends.gpu.gemm.mainloop import MainloopKind
 from onedpy.backends.gpu.printer import C_TYPES, Expr, decode
 from onedpy.primitives.formulas import Scalar
 from onedpy.primitives.operand import Operand
+from onedpy.primitives.problem import Unfolding
+
+CHUNK_BYTES = 16
+"""The unit in which a kernel counts the strides of an image."""
 
 
 class Accessor(NamedTuple):
@@ -72,6 +76,9 @@ class GemmArguments:
                 slots.size("src_pitch", src.dtype.nbytes(src.desc.axes[-2].stride)),
             )
 
+        self.image = self._image(problem.unfolding) if problem.unfolding else {}
+        """The sizes of an implicit GEMM's image, by name: one for each spatial dim, or just one."""
+
         self.mainloop_operands: dict[str, Accessor] = {}
         """The scales and zero points that the mainloop applies."""
         if epilogue.mainloop.kind is not MainloopKind.DIRECT:
@@ -93,6 +100,21 @@ class GemmArguments:
     def scalar(self, number: Scalar, ctype: str) -> Expr:
         """The argument for one of the epilogue's scalars, which all have the epilogue's type."""
         return self._scalars[id(number)]
+
+    def _image(self, unfolding: Unfolding) -> dict[str, list[Expr]]:
+        image, window, _ = unfolding
+        pitches = [image.dtype.nbytes(axis.stride) // CHUNK_BYTES for axis in image.desc.axes]
+        sizes = {
+            "extent": image.dims[2:],
+            "outputs": window.outputs(image.dims[2:]),
+            "pitch": pitches[2:],
+            "image_pitch": pitches[:1],
+            **{key: [getattr(s, key) for s in window] for key in ("stride", "dilation", "before")},
+        }
+        return {
+            key: [self._u32(("image", key, d), size) for d, size in enumerate(each)]
+            for key, each in sizes.items()
+        }
 
     def _unravel_batch(self, extents: Sequence[int]) -> dict[int, Expr]:
         """The kernel's variable `batch` as an index along each batch dim that is not 1."""

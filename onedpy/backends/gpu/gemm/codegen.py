@@ -5,6 +5,8 @@ The kernel supplies the types and helpers that they name, such as `Tile`, `Coord
 
 from __future__ import annotations
 
+from functools import partial
+
 from onedpy.backends.gpu import printer
 from onedpy.backends.gpu.gemm.access import AccessPatterns
 from onedpy.backends.gpu.gemm.arguments import Accessor, GemmArguments
@@ -14,6 +16,7 @@ from onedpy.backends.gpu.printer import C_TYPES, CMath, Expr
 from onedpy.memory.dtypes import DataType
 from onedpy.primitives.epilogue import Correction, EltwiseStage
 from onedpy.primitives.operand import Operand
+from onedpy.primitives.problem import Unfolding
 
 PACKED_CONVERSIONS = (*HALVES, *FP8, DataType.s8, DataType.u8)
 """The types for which the kernel has a `pack_<type>`, which converts a register's worth at once."""
@@ -128,6 +131,12 @@ FUNCTION u8* scale_address(const Args& args, int batch, u32 m, u32 n) {{
 
     def _corrected_accumulator(self) -> str:
         """The accumulator, less what the inputs' zero points add to it."""
+        x, given = self._corrected_by_own_sums(), self._problem.correction
+        if not given:
+            return x
+        return str(given.apply(Expr(f"i64({x})", "i64"), partial(self._load, ctype="i64"), given.k))
+
+    def _corrected_by_own_sums(self) -> str:
         mainloop = self._epilogue.mainloop
         if not (mainloop.column_sums or mainloop.row_sums):
             return "accum"
@@ -171,6 +180,24 @@ FUNCTION const u8* src_row_or_null(const Args& args, u64 row) {{
   return token < {gather.tokens} ? src_base(args) + token * {gather.pitch} : nullptr;
 }}""")
     return "\n".join(lines)
+
+
+def image_type(unfolding: Unfolding, arguments: GemmArguments) -> str:
+    """The type through which an implicit GEMM finds its image's and its window's sizes."""
+    image, window, channels = unfolding
+    functions = "\n".join(
+        f"  FUNCTION u32 {name}(const Args& args, int d = 0) {{"
+        f" const u32 each[] = {{{', '.join(map(str, sizes))}}}; return each[d]; }}"
+        for name, sizes in arguments.image.items()
+    )
+    taps = "".join(f"d == {d} ? {n} : " for d, n in enumerate(window.kernel))
+    return f"""
+#define IMAGE_RANK {len(window)}
+struct Image {{
+  static constexpr int RANK = IMAGE_RANK, TAP_BYTES = {image.dtype.nbytes(channels)};
+  FUNCTION constexpr int taps(int d) {{ return {taps}1; }}
+{functions}
+}};"""
 
 
 def scale_operands(epilogue: Epilogue, arguments: GemmArguments) -> str:

@@ -45,7 +45,8 @@ class Epilogue:
         # With dynamic scales, the kernel quantises in a step of its own after the stages.
         self.stages = problem.stages if problem.dynamic else problem.epilogue
         zeros = [t.zero_points for t in problem.inputs if mainloop.kind is MainloopKind.DIRECT]
-        self.operands = [*filter(None, zeros), *epilogue.operands(self.stages)]
+        corrections = problem.correction.operands if problem.correction else ()
+        self.operands = [*filter(None, zeros), *corrections, *epilogue.operands(self.stages)]
 
     def scalars(self) -> Iterator[Scalar]:
         """The post-ops' numbers that reach the kernel as arguments."""

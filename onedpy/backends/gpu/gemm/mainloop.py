@@ -73,6 +73,8 @@ class Mainloop:
     """The columns that share a dynamic scale of dst, which one or two warpgroups must cover."""
     order: WeightsOrder = WeightsOrder.K_MAJOR
     """The order in which the kernel reads the weights."""
+    has_pixels: bool = False
+    """Whether the GEMM is a convolution's, for which there are other tilings."""
 
     @property
     def swizzle_k(self) -> int:

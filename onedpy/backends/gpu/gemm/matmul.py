@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Self
 
+from onedpy.backends.gpu.convolution.implementation import UnfoldingMatmul
 from onedpy.backends.gpu.gemm.architecture import Architecture
 from onedpy.backends.gpu.gemm.epilogue import blocked_axis, fuses_dynamic_scales
 from onedpy.backends.gpu.gemm.mainloop import Mainloop, MainloopKind, WeightsOrder, select_mainloop
@@ -19,6 +20,7 @@ from onedpy.execution.implementation import D, Implementation, Step, dispatch, r
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.layout import RUNTIME
 from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives.geometry import Window
 from onedpy.primitives.indexing import Gather
 from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.problem import Arithmetic, Elementwise, Matmul
@@ -27,7 +29,7 @@ TUNED_TILINGS = 6
 """The tuner times this many of the cost model's best tilings."""
 
 
-class TensorCoreMatmul(Implementation[D, Matmul], GatheringMatmul):
+class TensorCoreMatmul(Implementation[D, Matmul], GatheringMatmul, UnfoldingMatmul):
     """A GEMM kernel with a fused epilogue. A subclass names an architecture and launches it."""
 
     arch: Architecture
@@ -55,6 +57,9 @@ class TensorCoreMatmul(Implementation[D, Matmul], GatheringMatmul):
     def can_gather(self) -> bool:
         src = self.declared.src
         return src.dtype is self.mainloop.src and not src.scales
+
+    def can_unfold(self, window: Window) -> bool:
+        return self.declared.src.dtype is self.mainloop.src and self.arch.can_unfold(window)
 
     def layout(self, operand: Operand) -> MemoryDesc:
         if operand == self.declared.weights.data and operand.dtype is self.mainloop.weights:
@@ -102,7 +107,8 @@ class TensorCoreMatmul(Implementation[D, Matmul], GatheringMatmul):
     def _mainloop(self, problem: Matmul) -> Mainloop:
         mainloop = select_mainloop(self.arch, problem)
         best = WeightsOrder.PACKED if mainloop.converts_weights else WeightsOrder.K_MAJOR
-        mainloop = replace(mainloop, order=self._readable_order(problem.weights, mainloop) or best)
+        order = self._readable_order(problem.weights, mainloop) or best
+        mainloop = replace(mainloop, order=order, has_pixels=problem.has_pixels)
         scales = problem.dst.scales if self._fuses_scales else None
         return replace(mainloop, dst_group=scales.group(-1)) if scales else mainloop
 
@@ -145,6 +151,8 @@ class TensorCoreMatmul(Implementation[D, Matmul], GatheringMatmul):
     ) -> tuple[Matmul, list[Step]]:
         """The problem with a src that the kernel reads as it is, and the steps that make that."""
         src, mainloop = problem.src, tiling.mainloop
+        if problem.unfolding:
+            return problem, []
         if not problem.src_rows:
             src, steps = self._readable_src(src, mainloop, scratch)
             return replace(problem, src=src), steps

@@ -12,15 +12,12 @@ from onedpy.backends.gpu.portable.builder import (
     kernel_source,
     power_of_two_for,
 )
-from onedpy.backends.gpu.portable.generic import Generated
 from onedpy.backends.gpu.portable.matmul import EXACT_IN_FLOAT, Tiling, tiled
-from onedpy.backends.gpu.portable.patches import Patch, fits, reading
+from onedpy.backends.gpu.portable.patches import Patch, PatchMatmul, fits, reading
 from onedpy.execution.implementation import Decline, Step, require
-from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.layout import RUNTIME, ceil_div
 from onedpy.memory.scratchpad import Scratchpad
-from onedpy.primitives.operand import Operand
-from onedpy.primitives.problem import Arithmetic, Matmul
+from onedpy.primitives.problem import Matmul
 
 MAX_ROWS = 16
 """With more rows than this, it is cheaper to convert the weights to f32 for a library."""
@@ -39,9 +36,8 @@ STAGED_DEPTH = 64
 COLUMNS_ALONG_K, COLUMNS_ALONG_N = 4, 8
 
 
-class GemvMatmul(Generated[Matmul]):
+class GemvMatmul(PatchMatmul):
     name = "gemv"
-    is_generic = False
     widest_weights: ClassVar[int] = 8
     """The bits of the widest dense weights that it takes. A library reads wider ones as fast."""
 
@@ -49,7 +45,6 @@ class GemvMatmul(Generated[Matmul]):
         super().__init__(device, problem)
         widest = 16 if problem.offsets else self.widest_weights
         require(problem.weights.dtype.bits <= widest, f"the weights are wider than {widest} bits")
-        require(problem.arithmetic is not Arithmetic.DOUBLE, "its sums are not f64")
         require(
             problem.is_integer or not problem.attr.batch_invariant,
             "batch_invariant: other kernels, which add in another order, take more rows",
@@ -62,14 +57,6 @@ class GemvMatmul(Generated[Matmul]):
             return ()
         matrices = self.declared.batch[0] if self.declared.offsets else 1
         return sorted({1, *(rows * matrices for rows in TILE_ROWS)})
-
-    def layout(self, operand: Operand) -> MemoryDesc:
-        if operand == self.declared.weights.data:
-            return MemoryDesc(operand.mT.dims, operand.dtype).mT
-        return super().layout(operand)
-
-    def writes_dst(self, problem: Matmul) -> bool:
-        return bool(problem.dst.desc.strides) and super().writes_dst(problem)
 
     def kernels(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
         src, weights = problem.inputs

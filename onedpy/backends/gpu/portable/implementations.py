@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from onedpy.backends import concatenated
+from onedpy.backends.gpu.portable import windows
 from onedpy.backends.gpu.portable.attention import GenericAttention
 from onedpy.backends.gpu.portable.indexing import GenericGather, GenericRoute, GenericScatter
 from onedpy.backends.gpu.portable.reorder import GenericReorder
@@ -19,4 +21,7 @@ PORTABLE: dict[str, tuple[type[Any], ...]] = {
     "scatter": (QuantizingScatter, GenericScatter),
     "top_k": (GenericTopK,),
     "route": (GenericRoute,),
+    **windows.IMPLEMENTATIONS,
+    **concatenated.IMPLEMENTATIONS,
+    "convolution": windows.CONVOLUTIONS,
 }

@@ -25,13 +25,10 @@ class Kernel(Step):
     blocks: int
     threads: int
     arguments: KernelArguments
-    for_other_sizes: tuple[KernelSource, ...] = ()
-    """The kernels that other values of the runtime dims would run in its place."""
 
     def prepare(self, *, wait: bool = True) -> None:
         if wait:
-            for source in (self.source, *self.for_other_sizes):
-                self.device.function(source)
+            self.device.function(self.source)
 
     def needing(self, **resources: Any) -> Kernel:
         """The same kernel, with these fields of its KernelSource."""

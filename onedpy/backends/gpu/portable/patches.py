@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from onedpy.backends.gpu.device import KernelDevice
 from onedpy.backends.gpu.portable.builder import KernelBuilder, variables
+from onedpy.backends.gpu.portable.generic import Generated
 from onedpy.backends.gpu.printer import Expr
+from onedpy.execution.implementation import require
 from onedpy.memory.desc import MemoryDesc
-from onedpy.primitives.operand import Quantized
+from onedpy.primitives.operand import Operand, Quantized
+from onedpy.primitives.problem import Arithmetic, Matmul
 
 
 class Patch(NamedTuple):
@@ -17,6 +21,24 @@ class Patch(NamedTuple):
     columns: int
     is_along_k: bool
     """Whether its vectors run along K."""
+
+
+class PatchMatmul(Generated[Matmul]):
+    """A matmul that reads its weights in patches, which is fastest along K."""
+
+    is_generic = False
+
+    def __init__(self, device: KernelDevice, problem: Matmul) -> None:
+        super().__init__(device, problem)
+        require(problem.arithmetic is not Arithmetic.DOUBLE, "its sums are not f64")
+
+    def layout(self, operand: Operand) -> MemoryDesc:
+        if operand == self.declared.weights.data:
+            return MemoryDesc(operand.mT.dims, operand.dtype).mT
+        return super().layout(operand)
+
+    def writes_dst(self, problem: Matmul) -> bool:
+        return bool(problem.dst.desc.strides) and super().writes_dst(problem)
 
 
 def fits(patch: Patch, tensor: Quantized) -> bool:

@@ -6,21 +6,18 @@ A vendor's grouped GEMM needs each expert's rows on the host, and the offsets ar
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from onedpy.backends.gpu.device import KernelDevice
 from onedpy.backends.gpu.portable.builder import KernelBuilder, kernel_source
-from onedpy.backends.gpu.portable.generic import Generated
 from onedpy.backends.gpu.portable.kernel import Kernel
 from onedpy.backends.gpu.portable.matmul import Tiling, sum_type, tiled
-from onedpy.backends.gpu.portable.patches import Patch, fits, reading
-from onedpy.execution.implementation import Decline, Step, require
-from onedpy.memory.desc import MemoryDesc
+from onedpy.backends.gpu.portable.patches import Patch, PatchMatmul, fits, reading
+from onedpy.execution.implementation import Decline, Standby, Step, require
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import RUNTIME
 from onedpy.memory.scratchpad import Scratchpad
-from onedpy.primitives.operand import Operand, Quantized, flipped
-from onedpy.primitives.problem import Arithmetic, Matmul
+from onedpy.primitives.operand import Quantized, flipped
+from onedpy.primitives.problem import Matmul
 
 THREADS = TILE_N = 128
 """A block is two wavefronts of 64, or four warps, and has a thread for each column."""
@@ -35,32 +32,20 @@ LENGTHS = (32, 16, 8, 4)
 WITHIN_S8 = (DataType.s8, DataType.s4, DataType.u4)
 
 
-class TiledMatmul(Generated[Matmul]):
+class TiledMatmul(PatchMatmul):
     name = "tiled"
-    is_generic = False
 
     def __init__(self, device: KernelDevice, problem: Matmul) -> None:
         super().__init__(device, problem)
         require(problem.offsets, "it is only for experts")
-        require(problem.arithmetic is not Arithmetic.DOUBLE, "its sums are not f64")
-
-    def layout(self, operand: Operand) -> MemoryDesc:
-        if operand == self.declared.weights.data:
-            return MemoryDesc(operand.mT.dims, operand.dtype).mT
-        return super().layout(operand)
-
-    def writes_dst(self, problem: Matmul) -> bool:
-        return bool(problem.dst.desc.strides) and super().writes_dst(problem)
 
     def kernels(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
         if sum_type(problem) == "i64":  # The sums of a tall tile would not fit the registers.
             return [self._kernel(problem, SHORT_TILE)]
         is_short = problem.m <= SHORT_TILE * problem.batch[0]
         rows, other = (SHORT_TILE, TALL_TILE) if is_short else (TALL_TILE, SHORT_TILE)
-        kernel = self._kernel(problem, rows)
-        if self.declared.m == RUNTIME:
-            kernel = replace(kernel, for_other_sizes=(self._kernel(problem, other).source,))
-        return [kernel]
+        kernel, is_runtime = self._kernel(problem, rows), self.declared.m == RUNTIME
+        return [kernel, Standby(self._kernel(problem, other))] if is_runtime else [kernel]
 
     def _kernel(self, problem: Matmul, tile_rows: int) -> Kernel:
         (src, weights), ctype = problem.inputs, sum_type(problem)

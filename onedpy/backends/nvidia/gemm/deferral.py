@@ -18,7 +18,8 @@ FEW_ROWS, WIDE = 16, 8192
 
 
 def may_defer(problem: Matmul) -> bool:
-    return not (problem.offsets or problem.attr.batch_invariant or problem.dst.desc.is_empty)
+    is_ours_alone = problem.offsets or problem.unfolding or problem.attr.batch_invariant
+    return not (is_ours_alone or problem.dst.desc.is_empty)
 
 
 def suits_plain_floats(ours: TensorCoreMatmul[Any], problem: Matmul) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from onedpy.backends.gpu.gemm.planner import Planner
 from onedpy.backends.gpu.gemm.tiling import GemmShape, Tiling
@@ -25,6 +25,9 @@ MAX_SIBLING_ROWS = 64
 
 @dataclass(frozen=True)
 class Gemm(Step, Generic[S]):
+    source_class: ClassVar[Any]
+    """The class `S`, which takes the problem, the declared problem and the mainloop."""
+
     device: CudaDevice
     source: S
     shape: GemmShape

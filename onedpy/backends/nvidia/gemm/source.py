@@ -115,6 +115,7 @@ class GemmSource(ABC):
             own.instructions,
             self.arguments.slots.struct_declaration(Header._fields),
             batch_functions,
+            self._windows,
             cuh("gemm", *["experts"] * bool(self.problem.offsets), "tile_scheduler", "stage"),
             own.pipeline,
             cuh("gemm", "accumulators", "epilogue_operands"),
@@ -149,6 +150,12 @@ class GemmSource(ABC):
         )
 
     @cached_property
+    def _windows(self) -> str:
+        if not (unfolding := self.problem.unfolding):
+            return ""
+        return codegen.image_type(unfolding, self.arguments) + "\n" + cuh("gemm", "windows")
+
+    @cached_property
     def _problem_constants(self) -> dict[str, int]:
         problem, mainloop, patterns = self.problem, self.mainloop, self.epilogue.patterns
         src_scales = problem.src.scales
@@ -156,6 +163,7 @@ class GemmSource(ABC):
         return (dequantization.constants(problem, mainloop.src) if is_mixed else {}) | {
             "USES_DOUBLE": True,
             "GROUPED": bool(problem.offsets),
+            "UNFOLDS": bool(problem.unfolding),
             "CONVERTS_WEIGHTS": mainloop.converts_weights,
             "PACKED_WEIGHTS": mainloop.order is WeightsOrder.PACKED,
             "WIDENS": mainloop.widens,

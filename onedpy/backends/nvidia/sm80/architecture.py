@@ -15,9 +15,12 @@ from onedpy.backends.nvidia.sm80 import copies
 from onedpy.backends.nvidia.sm80.registers import fits_registers
 from onedpy.backends.nvidia.sm80.tiling import AmpereTiling
 from onedpy.memory.desc import MemoryDesc
+from onedpy.primitives.geometry import Window
 
 SLICINGS = ((1, 4, 3), (2, 4, 2), (2, 2, 2), (2, 2, 4), (4, 2, 2), (4, 1, 4))
 """Each has a block's slices of K, the warps of one slice, and the blocks on an SM."""
+TAP_MASK_BITS = 31
+"""kernels/window_copier.cuh has so many bits for the taps along all the dims together."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,6 +42,9 @@ class Ampere(NvidiaArchitecture):
 
     def can_load(self, desc: MemoryDesc) -> bool:
         return copies.is_loadable(desc)
+
+    def can_unfold(self, window: Window) -> bool:
+        return sum(window.kernel) <= TAP_MASK_BITS
 
 
 def _for_few_rows(mainloop: Mainloop) -> list[Tiling]:

@@ -81,23 +81,31 @@ class ChunkedTensor:
         width = panel_bytes // WARPGROUP_WARPS
         return cls(weights, count, width, rows, runs, _batch_strides(desc))
 
-    def definition(self, name: str, slots: KernelArguments, *, is_ragged: bool) -> str:
-        """The type through which kernels/copier.cuh finds it. Its sizes take slots here."""
 
-        def size(field: str, value: int) -> Any:
-            return Expr(f"u32({slots.size((name, field), value)})")
+class TensorType:
+    """The type through which kernels/copier.cuh finds a tensor. `str` prints its definition."""
 
-        def offset(axis: Axis, index: str) -> Any:
-            return axis._replace(stride=size(index, axis.stride)).offset(Expr(index))
+    def __init__(
+        self, name: str, tensor: ChunkedTensor, slots: KernelArguments, is_ragged: bool
+    ) -> None:
+        self._name, self._tensor, self._is_ragged = name, tensor, is_ragged
+        sizes = tensor.row_axis.stride, tensor.chunk_axis.stride, tensor.rows, tensor.width
+        self._sizes = [slots.size((name, "size", i), size) for i, size in enumerate(sizes)]
+        self._base = slots.pointer(tensor.operand)
 
-        chunk = offset(self.row_axis, "row") + offset(self.chunk_axis, "chunk")
+    def __str__(self) -> str:
+        tensor = self._tensor
+        sizes: list[Any] = [Expr(f"u32({size})") for size in self._sizes]
+        row_stride, chunk_stride, rows, width = sizes
+        offset = tensor.row_axis._replace(stride=row_stride).offset(Expr("row"))
+        offset += tensor.chunk_axis._replace(stride=chunk_stride).offset(Expr("chunk"))
         return f"""
-struct {name} {{
-  static constexpr int IS_RAGGED = {int(is_ragged)}, LINE_ROW_BIT = {self.line_row_bit};
-  FUNCTION const u8* base(const Args& args) {{ return {slots.pointer(self.operand)}; }}
-  FUNCTION int rows(const Args& args) {{ return {size("rows", self.rows)}; }}
-  FUNCTION int width(const Args& args) {{ return {size("width", self.width)}; }}
-  FUNCTION u32 offset(const Args& args, u32 row, u32 chunk) {{ return {chunk}; }}
+struct {self._name} {{
+  static constexpr int IS_RAGGED = {int(self._is_ragged)}, LINE_ROW_BIT = {tensor.line_row_bit};
+  FUNCTION const u8* base(const Args& args) {{ return {self._base}; }}
+  FUNCTION int rows(const Args& args) {{ return {rows}; }}
+  FUNCTION int width(const Args& args) {{ return {width}; }}
+  FUNCTION u32 offset(const Args& args, u32 row, u32 chunk) {{ return {offset}; }}
 }};"""
 
 

@@ -6,15 +6,15 @@ import contextlib
 from collections.abc import Sequence
 from typing import Self
 
-from onedpy.backends.gpu.gemm.matmul import TensorCoreMatmul
 from onedpy.backends.gpu.gemm.tiling import GemmShape, Tiling
 from onedpy.backends.nvidia.capabilities import HOPPER
 from onedpy.backends.nvidia.cublaslt.matmul import CublasLtMatmul
 from onedpy.backends.nvidia.device import CudaDevice
 from onedpy.backends.nvidia.gemm.deferral import may_defer, suits_plain_floats
 from onedpy.backends.nvidia.gemm.launch import Gemm
+from onedpy.backends.nvidia.gemm.matmul import NvidiaMatmul
 from onedpy.backends.nvidia.sm80.architecture import describe
-from onedpy.backends.nvidia.sm80.copies import MAX_BYTES, MAX_K
+from onedpy.backends.nvidia.sm80.copies import CHUNK_BYTES, MAX_BYTES, MAX_K
 from onedpy.backends.nvidia.sm80.deferral import suits_cublaslt
 from onedpy.backends.nvidia.sm80.source import AmpereSource
 from onedpy.execution.implementation import (
@@ -33,6 +33,8 @@ from onedpy.runtime.launch import Block, Launch
 
 
 class AmpereGemm(Gemm[AmpereSource]):
+    source_class = AmpereSource
+
     def launch_all(
         self, gemms: Sequence[tuple[Self, Addresses]], tiling: Tiling, whole: GemmShape
     ) -> Sequence[Launch]:
@@ -40,20 +42,18 @@ class AmpereGemm(Gemm[AmpereSource]):
         return [self.kernel_launch(tiling, len(gemms), blocks, [Block(arguments).at()])]
 
 
-class AmpereMatmul(TensorCoreMatmul[CudaDevice]):
+class AmpereMatmul(NvidiaMatmul):
     """mma.sync fed by cp.async, with the whole epilogue in the same launch."""
 
     name = "sm80"
+    tap_bytes = CHUNK_BYTES
+    step_class = AmpereGemm
 
     def __init__(self, device: CudaDevice, problem: Matmul) -> None:
         self.arch = describe(
             device.capability, device.shared_bytes_per_sm, device.dram_bytes_per_cycle
         )
         super().__init__(device, problem)
-
-    @property
-    def sms(self) -> int:
-        return self.device.multiprocessors
 
     def schedule(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
         """With a runtime M no rank suits every shape, so cuBLASLt is handed those that it is for.
@@ -74,12 +74,11 @@ class AmpereMatmul(TensorCoreMatmul[CudaDevice]):
     def gemm(
         self, problem: Matmul, shape: GemmShape, tiling: Tiling, precompiled: tuple[Tiling, ...]
     ) -> Step:
-        for tensor in problem.inputs:
+        src = problem.unfolding.image if problem.unfolding else problem.src
+        for tensor in (src, problem.weights):
             require(tensor.desc.size < MAX_BYTES, f"an input is over {MAX_BYTES >> 30} GiB")
         require(shape.k <= MAX_K, f"K is over {MAX_K}")
-        source = AmpereSource(problem, self.declared, tiling.mainloop)
-        planner = self._planner(tiling.mainloop)
-        return AmpereGemm(self.device, source, shape, tiling, planner, precompiled)
+        return super().gemm(problem, shape, tiling, precompiled)
 
     def rank(self, problem: Matmul) -> Rank:
         if self.device.capability == HOPPER:

@@ -15,6 +15,10 @@ MAX_SHORT_ROWS, TALL_PRESSURE = 64, 3
 """In a taller tile, the assembler keeps several slabs' partial accumulators in flight."""
 
 
+def threads(tiling: Tiling) -> int:
+    return tiling.warpgroups * tiling.warps * WARP_SIZE
+
+
 def accumulators(tiling: Tiling) -> int:
     return tiling.warpgroup_m // 2 * tiling.tiles_per_warpgroup
 
@@ -27,5 +31,6 @@ def fits_registers(tiling: Tiling, *, multiplies_fp8: bool) -> bool:
         copies += 2 * (mainloop.src in FP8 and not multiplies_fp8)
         pressure = TALL_PRESSURE if tiling.warpgroup_m > MAX_SHORT_ROWS else 1
         needed += tiling.tiles_per_warpgroup * GROUP_REGISTERS * copies * pressure
-    threads = tiling.blocks_per_sm * tiling.warpgroups * tiling.warps * WARP_SIZE
-    return needed <= min(REGISTERS_PER_SM // threads, MAX_REGISTERS)
+    return needed <= min(
+        REGISTERS_PER_SM // (tiling.blocks_per_sm * threads(tiling)), MAX_REGISTERS
+    )

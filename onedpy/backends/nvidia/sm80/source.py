@@ -6,11 +6,10 @@ from typing import cast
 
 from onedpy.backends.gpu.gemm.mainloop import FP8, Mainloop, WeightsOrder
 from onedpy.backends.gpu.gemm.tiling import Tiling
-from onedpy.backends.nvidia.gemm.architecture import WARP_SIZE
 from onedpy.backends.nvidia.gemm.source import GemmSource, Parts, cuh
 from onedpy.backends.nvidia.sm80.architecture import Ampere
-from onedpy.backends.nvidia.sm80.copies import CHUNK_BYTES, ChunkedTensor
-from onedpy.backends.nvidia.sm80.registers import accumulators
+from onedpy.backends.nvidia.sm80.copies import CHUNK_BYTES, ChunkedTensor, TensorType
+from onedpy.backends.nvidia.sm80.registers import accumulators, threads
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import RUNTIME
 from onedpy.primitives.problem import Matmul
@@ -27,15 +26,15 @@ class AmpereSource(GemmSource):
         weights = ChunkedTensor.of_weights(problem.weights.data, mainloop)
         batch_strides = {"src": src.batch_strides, "weights": weights.batch_strides}
         super().__init__(problem, declared, mainloop, batch_strides)
-        self._tensors = ""
+        self._tensors = []
         for name, tensor in (("Src", src), ("Weights", weights)):
             # A row may end within a chunk. One kernel serves every value of a runtime K.
             has_k = tensor is src or mainloop.order is WeightsOrder.K_MAJOR
             is_ragged = (has_k and declared.k == RUNTIME) or bool(tensor.width % CHUNK_BYTES)
-            self._tensors += tensor.definition(name, self.arguments.slots, is_ragged=is_ragged)
+            self._tensors.append(TensorType(name, tensor, self.arguments.slots, is_ragged))
 
     def threads(self, tiling: Tiling) -> int:
-        return tiling.warpgroups * tiling.warps * WARP_SIZE
+        return threads(tiling)
 
     def holds_weights(self, tiling: Tiling) -> bool:
         return True
@@ -44,9 +43,12 @@ class AmpereSource(GemmSource):
         mainloop = self.mainloop
         a, b = (dtype.removeprefix("f8_") for dtype in (mainloop.mma_weights, mainloop.src))
         types = f'#define A_TYPE "{a}"\n#define B_TYPE "{b}"'
+        copiers = ["copier", "window_copier"] if self.problem.unfolding else ["copier"]
         return Parts(
             instructions=cuh("sm80", "instructions"),
-            pipeline="\n".join((types, self._tensors, cuh("sm80", "copier", "pipeline"))),
+            pipeline="\n".join(
+                (types, *map(str, self._tensors), cuh("sm80", *copiers, "pipeline"))
+            ),
             mainloop=cuh("sm80", "mma", f"mainloop_{mainloop.kind}"),
             kernel=cuh("sm80", "matmul"),
         )

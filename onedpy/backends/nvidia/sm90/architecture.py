@@ -12,6 +12,7 @@ from onedpy.backends.gpu.gemm.tiling import Tiling
 from onedpy.backends.nvidia.gemm.architecture import NvidiaArchitecture
 from onedpy.backends.nvidia.sm90 import registers, tensor_map
 from onedpy.memory.desc import MemoryDesc
+from onedpy.primitives.geometry import Window
 
 SPLITS = (1, 2, 4)
 
@@ -34,10 +35,14 @@ class Hopper(NvidiaArchitecture):
             *(two(block_m, multicast=n) for block_m in (192, 256) for n in (1, 2)),
         ]
         from_registers = registers.always_holds_weights(mainloop)
-        if not (from_registers and mainloop.kind is MainloopKind.DIRECT):
+        if not (mainloop.has_pixels or (from_registers and mainloop.kind is MainloopKind.DIRECT)):
             found += [two(256, multicast=n, variable_m=True) for n in (1, 2)]
         if mainloop.dst_group > self.warpgroup_tile_n:
             return dict.fromkeys(replace(t, warpgroups=2, blocks_per_sm=1) for t in found)
+        if mainloop.has_pixels:
+            found += [one(64, blocks_per_sm=n) for n in (2, 3)]
+            found += [one(128, blocks_per_sm=2), two(64, blocks_per_sm=2), two(128, blocks_per_sm=2)]
+            found += [one(256), two(128, multicast=2), one(64, split_k=4), one(128, multicast=2), one(32, blocks_per_sm=3)]
         if mainloop.widens:
             found += [one(64, blocks_per_sm=2)]
         if is_mixed:
@@ -63,6 +68,9 @@ class Hopper(NvidiaArchitecture):
 
     def can_load(self, desc: MemoryDesc) -> bool:
         return tensor_map.is_addressable(desc)
+
+    def can_unfold(self, window: Window) -> bool:
+        return tensor_map.has_im2col_map(window)
 
 
 H100 = Hopper(

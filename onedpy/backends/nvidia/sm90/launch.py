@@ -16,6 +16,8 @@ from onedpy.runtime.launch import Block, Launch
 
 
 class HopperGemm(Gemm[HopperSource]):
+    source_class = HopperSource
+
     def launch_all(
         self, gemms: Sequence[tuple[Self, Addresses]], tiling: Tiling, whole: GemmShape
     ) -> Sequence[Launch]:
@@ -24,9 +26,11 @@ class HopperGemm(Gemm[HopperSource]):
         siblings = Block([*maps, *arguments, *padding], MAP_ALIGNMENT)
 
         src, launches = Block([0] * MAP_WORDS, MAP_ALIGNMENT).at(), []
-        if not self.source.gathers(tiling):
-            address = gemms[0][1][self.source.problem.src.data.name]
-            box_rows = tiling.rows_per_load(whole)
+        problem, box_rows = self.source.problem, tiling.rows_per_load(whole)
+        address = gemms[0][1][problem.src.data.name]
+        if problem.unfolding:
+            launches.append(tensor_map.encode_im2col(src, address, problem.unfolding, box_rows))
+        elif not self.source.gathers(tiling):
             launches.append(tensor_map.encode(src, address, self.source.src, box_rows))
         box = WeightsBox.of(tiling)
         for i, (gemm, addresses) in enumerate(gemms):

@@ -25,10 +25,11 @@ class HopperSource(GemmSource):
 
     def own_parts(self, tiling: Tiling) -> Parts:
         mainloop = "blockwise" if tiling.blockwise else self.mainloop.kind
+        im2col = ["im2col"] * bool(self.problem.unfolding)
         return Parts(
             instructions=cuh("sm90", "instructions"),
             pipeline=wgmma.definitions(tiling) + "\n" + cuh("sm90", "pipeline"),
-            mainloop=cuh("sm90", f"mainloop_{mainloop}", "producer"),
+            mainloop=cuh("sm90", f"mainloop_{mainloop}", *im2col, "producer"),
             kernel=cuh("sm90", *["epilogue_blockwise"] * tiling.blockwise, "matmul"),
         )
 

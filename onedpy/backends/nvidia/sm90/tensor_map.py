@@ -1,7 +1,9 @@
-"""TMA tensor maps. Each input is described as a 3-D tensor, however many batch dims it has."""
+"""TMA tensor maps. A batch of matrices is described as a 3-D tensor, whatever its batch dims."""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cuda.bindings import driver as cu
@@ -11,6 +13,8 @@ from onedpy.backends.nvidia import driver
 from onedpy.backends.nvidia.gemm.architecture import PACKED_BOX_BYTES, SWIZZLE_BYTES
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.layout import ceil_div, round_up
+from onedpy.primitives.geometry import Slide, Window
+from onedpy.primitives.problem import Unfolding
 from onedpy.runtime.launch import Address, Block, Launch, pair
 from onedpy.symbolic import gcd
 
@@ -21,6 +25,9 @@ STRIDE_LIMIT = 2**40
 COORDINATE_LIMIT = 2**31
 PACKED_ELEMENT_BYTES = 8
 """A box is at most 256 elements wide, so packed weights are loaded as 64-bit elements."""
+IM2COL_FIELD_BITS = (16, 8, 5)
+"""The bits that an im2col map has for a corner or an offset, with 1, 2 or 3 spatial dims."""
+MAX_TRAVERSAL_STRIDE = 8
 
 
 def is_addressable(desc: MemoryDesc) -> bool:
@@ -104,6 +111,55 @@ def encode(
         Block([tensor.row_stride, tensor.plane_stride]).at(),
         Block([pair(box_width // element, box_rows), 1]).at(),
         Block([pair(1, 1), 1]).at(),  # These are the element strides.
+        *_options(swizzle),
+    )
+
+
+def has_im2col_map(window: Window) -> bool:
+    """Whether the window's corners, offsets and strides fit the fields of an im2col tensor map."""
+    limit = 1 << IM2COL_FIELD_BITS[len(window) - 1]
+    corners = (corner for slide in window for corner in _corners(slide))
+    fits = all(slide.span <= limit and slide.stride <= MAX_TRAVERSAL_STRIDE for slide in window)
+    return fits and all(-limit <= 2 * corner < limit for corner in corners)
+
+
+def encode_im2col(tensor_map: Address, address: Address, src: Unfolding, box_rows: int) -> Launch:
+    """The launch that encodes an image's tensor map, whose box is one tap of so many windows."""
+    image, slides = src.image, src.window[::-1]
+    outer = *range(image.desc.rank - 1, 1, -1), 0
+    width = image.dtype.nbytes(image.dims[1])
+    # A dim of 1 may have any stride, but the map takes only those that are aligned.
+    strides = [image.dtype.nbytes(_linear_stride(image.desc, d) or 0) or width for d in outer]
+    lower, upper = zip(*map(_corners, slides), strict=True)
+    return driver.native("cuTensorMapEncodeIm2col")(
+        tensor_map,
+        int(cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8),
+        image.desc.rank,
+        address,
+        Block([width, *(image.dims[d] for d in outer)]).at(),
+        Block(strides).at(),
+        _ints(lower),
+        _ints(upper),
+        SWIZZLE_BYTES,
+        box_rows,
+        _ints([1, *(slide.stride for slide in slides), 1]),
+        *_options(f"{SWIZZLE_BYTES}B"),
+    )
+
+
+def _corners(slide: Slide) -> tuple[int, int]:
+    """How far the first taps of the outermost windows lie from the image's two ends."""
+    return -slide.before, slide.after - slide.span + 1
+
+
+def _ints(values: Sequence[int]) -> Address:
+    """An array of signed 32-bit integers."""
+    pairs = itertools.zip_longest(values[::2], values[1::2], fillvalue=0)
+    return Block(pair(low % 2**32, high) for low, high in pairs).at()
+
+
+def _options(swizzle: str) -> tuple[int, ...]:
+    return (
         int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
         int(getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}")),
         int(cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),

@@ -115,8 +115,9 @@ again:
 
     float scores[4] = {};
     UNROLL for (int w = 0; w < KEY_WORDS; w += 2)
-      mma(scores, key_pairs[0][w], key_pairs[1][w], key_pairs[0][w + 1], key_pairs[1][w + 1],
-          query_pairs[w], query_pairs[w + 1]);
+      mma_halves(scores,
+                 {key_pairs[0][w], key_pairs[1][w], key_pairs[0][w + 1], key_pairs[1][w + 1]},
+                 query_pairs[w], query_pairs[w + 1]);
     UNROLL for (int i = 0; i < 4; ++i) {
       LOCATE_ROW(2 * lane + i % 2);
       const int own = first + quad + i / 2 * QUADS;
@@ -140,7 +141,7 @@ again:
     UNROLL for (int w = 0; w < VALUE_WORDS; ++w) {
       const u32 a = value_pairs[0][w], b = value_pairs[1][w];
       const u32 c = value_pairs[2][w], d = value_pairs[3][w];
-      mma(sums[w], lows(a, b), highs(a, b), lows(c, d), highs(c, d), near, far);
+      mma_halves(sums[w], {lows(a, b), highs(a, b), lows(c, d), highs(c, d)}, near, far);
     }
   }
   if (keys.length != actual.length) {

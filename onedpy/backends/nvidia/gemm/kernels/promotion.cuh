@@ -1,7 +1,6 @@
 // Stages the promoted mainloop's scales in shared memory, and applies them to its partial
 // accumulators.
 
-constexpr int MMAS_PER_GROUP = GROUP_K / MMA_K;
 #if !WEIGHTS_IN_REGISTERS
 constexpr float WIDENED_SCALE = 1.0f;
 #endif

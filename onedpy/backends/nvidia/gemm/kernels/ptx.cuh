@@ -46,6 +46,19 @@ FUNCTION void ldmatrix_x4_transposed(u32 (&to)[4], u32 row) {
                : "r"(row));
 }
 
+// Adds the product of the fragments `a` and `b` to the four accumulators `d`.
+#define MMA_SYNC(shape_and_types, constraint)                                   \
+  asm("mma.sync.aligned." shape_and_types                                       \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"        \
+      : constraint(d[0]), constraint(d[1]), constraint(d[2]), constraint(d[3])  \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+// HALF names the 16-bit float type: "f16" or "bf16".
+FUNCTION void mma_halves(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+  const u32 b[] = {b0, b1};
+  MMA_SYNC("m16n8k16.row.col.f32." HALF "." HALF ".f32", "+f");
+}
+
 constexpr u32 EACH_BYTE = 0x01010101, SIGNS = 0x80 * EACH_BYTE;
 
 // Computes (a & b) ^ c in one lop3, which the compiler does not use when b and c are both

@@ -12,6 +12,7 @@ constexpr int MMA_K_BYTES = 32;  // One MMA consumes this much of each row.
 constexpr int MMA_K = MMA_K_BYTES / SRC_BYTES;
 constexpr int MMAS_PER_ATOM = SWIZZLE_BYTES / MMA_K_BYTES;
 constexpr int MMAS_PER_STAGE = WARPGROUP_ATOMS * MMAS_PER_ATOM;
+constexpr int MMAS_PER_GROUP = GROUP_K / MMA_K;
 
 // A box of weights covers WEIGHT_BOX_K of K. If they are K-major it has a swizzled row for each of
 // the block's columns. If they are N-major each warpgroup tile has a box of its own, with a row

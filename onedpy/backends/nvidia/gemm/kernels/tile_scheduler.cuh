@@ -15,6 +15,7 @@ constexpr int RASTER_GROUP = 2048 / BLOCK_M;
 FUNCTION int ceil_div(int a, int b) { return (u32(a) + b - 1) / b; }
 FUNCTION int multicast_rank() { return blockIdx.x % MULTICAST; }
 FUNCTION int split_k_rank() { return blockIdx.x / MULTICAST % SPLIT_K; }
+FUNCTION u16 multicast_mask() { return ((1 << MULTICAST) - 1) << split_k_rank() * MULTICAST; }
 FUNCTION int warpgroup_tile_of(int warpgroup) {
   constexpr u32 SLICES = K_SLICES * M_SLICES;
   if constexpr (SLICES == 1) return warpgroup;

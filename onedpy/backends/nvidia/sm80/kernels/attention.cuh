@@ -90,8 +90,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_prefill($para
           u32 b[4];
           const u32 row = key + lane % 8 + lane / 16 * 8;
           ldmatrix_x4(b, key_buffer.address(row, 2 * step + lane / 8 % 2));
-          mma(scores + key / 2, a[0], a[1], a[2], a[3], b[0], b[1]);
-          mma(scores + key / 2 + 4, a[0], a[1], a[2], a[3], b[2], b[3]);
+          mma_halves(scores + key / 2, a, b[0], b[1]);
+          mma_halves(scores + key / 2 + 4, a, b[2], b[3]);
         }
       }
       await_buffer();
@@ -107,8 +107,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_prefill($para
         UNROLL for (int step = 0; step < VALUE_STEPS; ++step) {
           u32 b[4];
           ldmatrix_x4_transposed(b, value_buffer.address(key + lane % 16, 2 * step + lane / 16));
-          mma(sums + 8 * step, a[0], a[1], a[2], a[3], b[0], b[1]);
-          mma(sums + 8 * step + 4, a[0], a[1], a[2], a[3], b[2], b[3]);
+          mma_halves(sums + 8 * step, a, b[0], b[1]);
+          mma_halves(sums + 8 * step + 4, a, b[2], b[3]);
         }
       }
       await_buffer();

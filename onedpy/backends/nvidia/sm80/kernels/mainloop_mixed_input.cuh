@@ -1,7 +1,6 @@
 // The mixed-input mainloop multiplies a 16-bit float src by narrower weights. dequantize.cuh
 // converts the weights in registers, from where they go to the tensor cores as A fragments.
 
-constexpr int MMAS_PER_GROUP = GROUP_K / MMA_K;
 // The largest tiles have no registers for the next scales, and other blocks to hide their latency.
 constexpr bool LOADS_SCALES_AHEAD = TILES == 1 || (BLOCKS_PER_SM < 3 && WARPGROUP_M <= 64);
 

@@ -31,21 +31,13 @@ template <class T> FUNCTION T* scale_buffer(int role) {
   return reinterpret_cast<T*>(shared + STAGES * STAGE_BYTES + role * SCALE_BUFFER_BYTES);
 }
 
-#define MMA_SYNC(shape_and_types, constraint)                                   \
-  asm("mma.sync.aligned." shape_and_types                                       \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"        \
-      : constraint(d[0]), constraint(d[1]), constraint(d[2]), constraint(d[3])  \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-
 // Adds the product of a fragment of weights and one of eight rows of src to four accumulators.
 #if SRC_INTEGER
 FUNCTION void mma(int* d, const u32* a, const u32* b) {
   MMA_SYNC("m16n8k32.row.col.s32." A_TYPE "." B_TYPE ".s32", "+r");
 }
 #elif !SRC_FP8
-FUNCTION void mma(float* d, const u32* a, const u32* b) {
-  MMA_SYNC("m16n8k16.row.col.f32." A_TYPE "." B_TYPE ".f32", "+f");
-}
+FUNCTION void mma(float* d, const u32 (&a)[4], const u32* b) { mma_halves(d, a, b[0], b[1]); }
 #elif MULTIPLIES_FP8
 FUNCTION void mma(float* d, const u32* a, const u32* b) {
   MMA_SYNC("m16n8k32.row.col.f32." A_TYPE "." B_TYPE ".f32", "+f");

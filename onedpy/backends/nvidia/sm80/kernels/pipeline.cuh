@@ -21,7 +21,11 @@ class Pipeline {
   // `tile` starts at the block's first column.
   METHOD Pipeline(const Args& args, const Tile& tile)
       : args(args),
+#if UNFOLDS
+        src(args, tile),
+#else
         src(args, src_batch_offset(args, tile.batch), {tile.row, 0}, tile.row_end),
+#endif
         weights(args, weights_batch_offset(args, tile.batch), weights_origin(tile),
                 Weights::rows(args)) {}
 
@@ -79,7 +83,11 @@ class Pipeline {
   }
 
   const Args& args;
+#if UNFOLDS
+  WindowCopier src;
+#else
   Copier<Src, SWIZZLE_ATOMS, BLOCK_M, SWIZZLE_BYTES, false, GROUPED> src;
+#endif
   Copier<Weights, WEIGHT_BOXES, WEIGHTS_ROWS, WEIGHTS_WIDTH, WEIGHTS_N_MAJOR, false> weights;
   const u32 base = address_of(shared);
   u32 current = base + (STAGES - 1) * STAGE_BYTES, free;

@@ -6,14 +6,6 @@
 // mma.sync takes the same fragment and has the same accumulator layout, for eight rows at a time.
 constexpr int MMA_SYNC_ROWS = 8;
 
-FUNCTION void mma_sync(float* accum, const u32 (&weights)[4], const u32* src) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(accum[0]), "+f"(accum[1]), "+f"(accum[2]), "+f"(accum[3])
-      : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "r"(src[0]),
-        "r"(src[1]));
-}
-
 // Loads the B fragments of eight rows of src, for a stage's MMAs `i` and `i + 1`.
 FUNCTION void load_rows(const Pipeline& pipeline, int warpgroup, int i, int first_row,
                         u32 (&to)[4]) {
@@ -40,7 +32,7 @@ FUNCTION void mma_stage(const Pipeline& pipeline, Dequantizer<Usual> weights, Ac
 #pragma unroll
       for (int part = 0; part < PARTS; ++part) {
         if (i % 2 == 0) load_rows(pipeline, weights.warpgroup, i, part * MMA_SYNC_ROWS, src[part]);
-        mma_sync(chain + part * 4, fragment, src[part] + i % 2 * 2);
+        mma_halves(chain + part * 4, fragment, src[part][i % 2 * 2], src[part][i % 2 * 2 + 1]);
       }
     }
 #pragma unroll
@@ -68,7 +60,7 @@ FUNCTION void mma_and_wait(const Pipeline& pipeline, int warpgroup, int i, u32 (
   for (int row = 0; row < BLOCK_M; row += MMA_SYNC_ROWS) {
     u32 src[4];
     load_rows(pipeline, warpgroup, i - i % 2, row, src);
-    mma_sync(accum.at + row / 2, fragment, src + i % 2 * 2);
+    mma_halves(accum.at + row / 2, fragment, src[i % 2 * 2], src[i % 2 * 2 + 1]);
   }
 }
 #else
@@ -133,7 +125,6 @@ FUNCTION void mma_and_wait(const Pipeline& pipeline, int warpgroup, int i, u32 (
 // unusual themselves give the same bits as in the wgmmas of `mma_k_tiles`.
 FUNCTION void mma_unusual_k_tiles(int k_tiles, int warpgroup, const DequantParams* staged,
                                   Pipeline& pipeline, Accumulators& accum) {
-  constexpr int MMAS_PER_GROUP = GROUP_K / MMA_K;
 #pragma unroll 1
   for (int k_tile = 0; k_tile < k_tiles; ++k_tile, pipeline.advance()) {
     Dequantizer<InSingles> weights{pipeline, warpgroup,

@@ -7,13 +7,12 @@
 FUNCTION void load_src(const Pipeline& pipeline, const TensorMap& src, int k_tile, int row, int y,
                        int z) {
   const u32 full_barrier = pipeline.full_barrier(pipeline.stage);
-  const int cta_mask = ((1 << MULTICAST) - 1) << split_k_rank() * MULTICAST;
 #pragma unroll
   for (int atom = 0; atom < SWIZZLE_ATOMS; ++atom) {
     const u32 to = pipeline.address(src_offset(atom, row));
     const int x = (k_tile * SWIZZLE_ATOMS + atom) * SWIZZLE_BYTES;
     if (MULTICAST == 1) tma_load(to, full_barrier, src, x, y + row, z);
-    else tma_load_multicast(to, full_barrier, src, x, y + row, z, cta_mask);
+    else tma_load_multicast(to, full_barrier, src, x, y + row, z, multicast_mask());
   }
 }
 
@@ -91,7 +90,7 @@ FUNCTION void load_stage(const Args& args, const TensorMap& weights, const Tenso
   const int weights_y = PACKED_WEIGHTS ? tile.column / WARPGROUP_N : tile.column;
   load_weight_boxes(args, pipeline, weights, k_tile, weights_y, weights_z);
   int row = multicast_rank() * args.box_rows;
-  if (!VARIABLE_M && !GATHERS) load_src(pipeline, src, k_tile, row, tile.row, src_z);
+  if (!VARIABLE_M && !GATHERS && !UNFOLDS) load_src(pipeline, src, k_tile, row, tile.row, src_z);
 #pragma unroll 1
   for (; VARIABLE_M && row < rows; row += MULTICAST * BLOCK_M_STEP)
     load_src(pipeline, src, k_tile, row, tile.row, src_z);
@@ -103,6 +102,9 @@ FUNCTION void produce(const Args& args, const TensorMap& weights, const TensorMa
   for (TileScheduler scheduler(args, 0); scheduler.next(tile);) {
     const int weights_z = weights_batch_offset(args, tile.batch),
               src_z = src_batch_offset(args, tile.batch);
+#if UNFOLDS
+    const Window window(args, tile.row + multicast_rank() * args.box_rows);
+#endif
     await_previous_grid();
     if (args.early_pdl_trigger) launch_dependent_grids();
 #if GATHERS
@@ -117,6 +119,8 @@ FUNCTION void produce(const Args& args, const TensorMap& weights, const TensorMa
         load_stage(args, weights, src, pipeline, tile, k_tile, weights_z, src_z);
 #if GATHERS
       gather.load(args, pipeline, k_tile);
+#elif UNFOLDS
+      load_windows(args, pipeline, src, tile, window, k_tile);
 #endif
       if (GROUPED) __syncwarp();
     }

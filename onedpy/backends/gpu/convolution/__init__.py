@@ -1,0 +1,1 @@
+"""Convolution as a GEMM, on any GPU engine's matmul."""

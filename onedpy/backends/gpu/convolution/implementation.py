@@ -1,0 +1,183 @@
+"""Turns each of an engine's matmuls into a convolution of the same name."""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, Self
+
+from onedpy.backends.gpu.convolution import matrices
+from onedpy.backends.gpu.convolution.lowering import Form, Loading, Lowering
+from onedpy.backends.gpu.convolution.unfold import unfold
+from onedpy.backends.gpu.device import KernelDevice
+from onedpy.backends.gpu.portable import windows
+from onedpy.execution.implementation import Implementation, Rank, Relocated, Step, require, schedule
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.layout import RUNTIME, round_up
+from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives.filters import Convolution
+from onedpy.primitives.geometry import Window, channels_last
+from onedpy.primitives.operand import Operand, Quantized
+from onedpy.primitives.problem import Matmul
+from onedpy.symbolic import largest, smallest
+
+MAX_CHANNEL_PADDING = 4
+"""If padding would make a tap more than so many times as long, unfolding costs less."""
+
+
+class UnfoldingMatmul(ABC):
+    """A matmul implementation that can follow `Matmul.unfolding` and `Matmul.correction` itself."""
+
+    tap_bytes: ClassVar[int]
+    """It needs the length of each tap along K to be a multiple of this."""
+
+    @abstractmethod
+    def can_unfold(self, window: Window) -> bool:
+        """Whether it can for this window, and its declared problem's types."""
+
+
+class GemmConvolution(Implementation[KernelDevice, Convolution]):
+    """`convolutions` derives a class for each matmul implementation."""
+
+    matmul_class: ClassVar[type[Implementation[Any, Matmul]]]
+    pinned: Implementation[Any, Matmul] | None = None
+    """A variant of the matmul, to use in place of its default."""
+
+    def __init__(self, device: KernelDevice, declared: Convolution) -> None:
+        super().__init__(device, declared)
+        _require_plain_sums(declared)
+        src, weights = declared.inputs
+        loading, channels = self._loading()
+        is_padded = channels != declared.group_inputs
+        has_borders = declared.skips_taps or bool(is_padded and weights.zero_points)
+        self.form = Form(loading, channels, bool(src.zero_points) and has_borders)
+        largest_sum = declared.k * src.dtype.magnitude * weights.largest_centred
+        require(
+            not self.form.corrects_each_pixel or largest_sum < 2**31, "a sum could overflow s32"
+        )
+
+    def layout(self, operand: Operand) -> MemoryDesc:
+        if operand == self.declared.weights.data:
+            return matrices.weights_layout(operand.dims, operand.dtype, self.form.channels)
+        return channels_last(operand.dims, operand.dtype)
+
+    def rank(self, problem: Convolution) -> Rank:
+        matmul = self._first_piece(problem)
+        return self._implementation(matmul).rank(matmul)
+
+    def schedule(self, problem: Convolution, scratch: Scratchpad) -> Sequence[Step]:
+        lowering = Lowering(self.device, problem, self.form, scratch)
+        whole, piece = lowering.matmul, lowering.piece
+        require(whole.m < 2**31, "there are too many pixels")
+        if self.form.loading is Loading.UNFOLDED:
+            steps = self._in_pieces(problem, whole, piece, scratch)
+        else:
+            steps = schedule(self._implementation(whole), whole, scratch.nested("matmul"))
+        return [*lowering.before, *steps, *lowering.after]
+
+    def variants(self, problem: Convolution) -> Iterable[Self]:
+        matmul = self._first_piece(problem)
+        if matmul.m == matrices.pixels(problem.dst.desc.dims):
+            yield from map(self.with_matmul, self._implementation(matmul).variants(matmul))
+
+    def matmul(self, problem: Convolution) -> Implementation[Any, Matmul]:
+        """The implementation that multiplies the first piece, or all the pixels at once."""
+        return self._implementation(self._first_piece(problem))
+
+    def with_matmul(self, matmul: Implementation[Any, Matmul]) -> Self:
+        variant = copy.copy(self)
+        variant.pinned, variant.variant = matmul, matmul.variant
+        return variant
+
+    def _loading(self) -> tuple[Loading, int]:
+        """How the matmul comes by its src, and the channels that each tap then has."""
+        declared, dtype = self.declared, self.declared.src.dtype
+        channels, matmul = declared.group_inputs, self.matmul_class(self.device, self._probe())
+        if declared.window.is_pointwise:
+            return Loading.POINTWISE, channels
+        is_forward = not declared.transposed
+        if (
+            is_forward
+            and isinstance(matmul, UnfoldingMatmul)
+            and matmul.can_unfold(declared.window)
+        ):
+            padded = round_up(channels, matmul.tap_bytes * 8 // dtype.bits)
+            # A group's padding would be the next group's channels, and NaN times 0 is NaN.
+            if padded <= channels * (MAX_CHANNEL_PADDING if declared.groups == 1 else 1):
+                return Loading.IMPLICIT, padded
+        return Loading.UNFOLDED, channels
+
+    def _probe(self) -> Matmul:
+        """A matmul of the convolution's types, which the matmul declines if it declines those."""
+        declared, k, n = self.declared, self.declared.k, self.declared.group_outputs
+
+        def tensor(like: Quantized, *dims: int) -> Quantized:
+            return Quantized(Operand(like.data.name, MemoryDesc(dims, like.dtype, "any")))
+
+        return Matmul(
+            src=tensor(declared.src, RUNTIME, k),
+            weights=tensor(declared.weights, k, n),
+            dst=tensor(declared.dst, RUNTIME, n),
+            attr=declared.attr,
+        )
+
+    def _implementation(self, matmul: Matmul) -> Implementation[Any, Matmul]:
+        declared = matrices.with_rows(matmul, RUNTIME) if self.declared.is_runtime else matmul
+        return self.pinned or self.matmul_class(self.device, declared)
+
+    def _first_piece(self, problem: Convolution) -> Matmul:
+        lowering = Lowering(self.device, problem, self.form, Scratchpad())
+        return matrices.with_rows(lowering.matmul, lowering.piece)
+
+    def _in_pieces(
+        self, problem: Convolution, whole: Matmul, piece: int, scratch: Scratchpad
+    ) -> list[Step]:
+        """Unfold and multiply so many rows at a time. The pieces' matmuls share one booking."""
+        schedules: list[tuple[list[Step], Scratchpad]] = []
+        for rows in (piece, whole.m % piece) if whole.m % piece else (piece,):
+            own, matmul = Scratchpad().nested("piece"), matrices.with_rows(whole, rows)
+            schedules.append((schedule(self._implementation(matmul), matmul, own), own))
+        shared = scratch.book("matmul", largest(0, *(own.size for _, own in schedules)))
+
+        inputs = *whole.src.operands, *whole.weights.operands
+        by_row = [o for o in whole.operands if o.varies(-2) and o not in inputs]
+        steps: list[Step] = []
+        first = 0
+        while first < whole.m:
+            inner, own = schedules[0 if first + piece <= whole.m else -1]
+            places = {key: (shared, booking.offset) for key, booking in own.bookings.items()}
+            for operand in by_row:
+                skipped = operand.dtype.nbytes(first * operand.desc.axes[-2].stride)
+                places[operand.name] = operand.name, skipped
+            rows = smallest(piece, whole.m - first)
+            steps.append(unfold(self.device, problem, whole.src.data, first, rows))
+            steps += (Relocated(step, places) for step in inner)
+            first += piece
+        return steps
+
+
+def convolutions(matmuls: Iterable[type[Implementation[Any, Matmul]]]) -> tuple[type[Any], ...]:
+    """An engine's list: the depthwise kernel, a GEMM on each of these, and the generic kernel."""
+
+    def derive(kind: type[Implementation[Any, Matmul]]) -> type[GemmConvolution]:
+        name = "unfolding" if kind.is_generic else kind.name
+        traits = {"matmul_class": kind, "name": name, "family": kind.family}
+        return type(f"{kind.__name__}Convolution", (GemmConvolution,), traits)
+
+    direct = windows.CONVOLUTIONS
+    return *direct[:-1], *map(derive, matmuls), *direct[-1:]
+
+
+def _require_plain_sums(problem: Convolution) -> None:
+    """Decline unless each sum is of the stored values, less zero points that it has only one of."""
+    src, weights = problem.inputs
+    axes = range(src.desc.rank)
+    require(src.dtype.bits >= 8, "src has 4 bits")
+    require(not (src.scales or weights.scales), "scales vary within a sum")
+    if zeros := src.zero_points:
+        require(problem.is_integer, "src has a zero point, and the sums are of floats")
+        require(not any(map(zeros.varies, axes)), "src has several zero points")
+    if zeros := weights.zero_points:
+        is_by_channel = not any(map(zeros.varies, axes[1:])) and zeros.group(0) == 1
+        require(is_by_channel, "the weights' zero points are not one for each channel, or for all")

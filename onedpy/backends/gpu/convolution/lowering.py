@@ -1,0 +1,214 @@
+"""Turns a convolution into a matmul, with the passes that must come before and after it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from enum import Enum, auto
+from typing import NamedTuple
+
+from onedpy.backends.gpu.convolution import matrices
+from onedpy.execution.implementation import Step, dispatch
+from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dtypes import DataType
+from onedpy.memory.layout import Axis, Factor, round_up
+from onedpy.memory.scratchpad import Scratchpad
+from onedpy.primitives import epilogue
+from onedpy.primitives.epilogue import Correction, EltwiseStage, Stage
+from onedpy.primitives.filters import Convolution
+from onedpy.primitives.geometry import channels_last
+from onedpy.primitives.operand import Operand, Quantized, mapped
+from onedpy.primitives.problem import Arithmetic, Elementwise, Matmul, Problem, Unfolding
+from onedpy.runtime.device import Device
+from onedpy.symbolic import smallest
+
+CHUNK_BITS = 128
+"""A kernel reads windows from an image whose pixels are made of aligned chunks of this size."""
+PIECE_BYTES = 32 << 20
+"""So much is unfolded at a time, which is little enough to be read back from a large L2."""
+PIECE_STEP = 256
+"""A piece has a multiple of so many rows, so that every operand's next piece is aligned."""
+SUM_TYPES = {
+    Arithmetic.INTEGER: DataType.s32,
+    Arithmetic.SINGLE: DataType.f32,
+    Arithmetic.DOUBLE: DataType.f64,
+}
+
+
+class Loading(Enum):
+    """How the matmul comes by its src, which has a row for each window."""
+
+    POINTWISE = auto()
+    """The image's pixels are those rows."""
+    IMPLICIT = auto()
+    """The matmul's kernel reads each window from the image."""
+    UNFOLDED = auto()
+    """A kernel of its own copies the windows to scratch, a piece at a time."""
+
+
+class Form(NamedTuple):
+    """What is decided when a convolution is declared, and then holds for every runtime shape."""
+
+    loading: Loading
+    channels: int
+    """The length of one tap along K. It may be more than a group's channels."""
+    corrects_each_pixel: bool
+    """Whether src's zero point multiplies other sums of the weights at the image's borders."""
+
+
+class Lowering:
+    """`matmul` covers all the pixels. An unfolded src holds only `piece` of its rows at a time."""
+
+    def __init__(
+        self, device: Device, problem: Convolution, form: Form, scratch: Scratchpad
+    ) -> None:
+        self._device, self._problem, self._form, self._scratch = device, problem, form, scratch
+        self.before: list[Step] = []
+        self.after: list[Step] = []
+        self.piece = matrices.pixels(problem.dst.desc.dims)
+
+        weights = self._weights()
+        src, unfolding = self._src()
+        src_zeros, correction = problem.src.zero_points, None
+        if form.corrects_each_pixel:
+            sums = self._weights_sums(replace(problem.weights, data=weights))
+            src_zeros, correction = None, Correction(0, None, sums, src_zeros)
+        fused = self._fused_part(correction)
+        weights_zeros = problem.weights.zero_points
+        by_channel = weights_zeros and weights_zeros.take([1, 0, *range(2, weights.desc.rank)])
+        self.matmul = Matmul(
+            src=Quantized(src, zero_points=src_zeros and self._as_matrices(src_zeros)),
+            weights=Quantized(
+                matrices.weights_matrices(weights, problem.groups),
+                zero_points=by_channel and self._as_matrices(by_channel),
+            ),
+            dst=mapped(fused.dst, self._as_matrices),
+            stages=tuple(mapped(stage, self._as_matrices) for stage in fused.stages),
+            attr=problem.attr,
+            unfolding=unfolding,
+            correction=self._fused_correction(correction) if unfolding and correction else None,
+            has_pixels=True,
+        )
+
+    def _weights(self) -> Operand:
+        weights = self._problem.weights.data
+        layout = matrices.weights_layout(weights.dims, weights.dtype, self._form.channels)
+        if weights.desc == layout:
+            return Operand(weights.name, layout)
+        return self._copied(weights, layout)
+
+    def _src(self) -> tuple[Operand, Unfolding | None]:
+        problem, (loading, channels, _) = self._problem, self._form
+        image, groups = problem.src.data, problem.groups
+        if loading is Loading.POINTWISE:
+            if not matrices.as_rows(image, groups):
+                image = self._copied(image, channels_last(image.dims, image.dtype))
+            rows = matrices.as_rows(image, groups)
+            assert rows
+            return rows, None
+        dims = groups, self.piece, problem.window.taps * channels
+        if loading is Loading.IMPLICIT:
+            image = self._in_chunks(image)
+            unread = matrices.matrices(image.name, dims, image.dtype, (0, 0, 1))
+            return unread, Unfolding(image, problem.window, channels)
+        pitch = matrices.row_pitch(dims[-1], image.dtype)
+        most = PIECE_BYTES // image.dtype.nbytes(groups * pitch * PIECE_STEP) or 1
+        self.piece = smallest(self.piece, most * PIECE_STEP)
+        name = self._scratch.book("windows", image.dtype.nbytes(groups * self.piece * pitch))
+        return matrices.matrices(name, dims, image.dtype, (self.piece * pitch, pitch, 1)), None
+
+    def _in_chunks(self, image: Operand) -> Operand:
+        """The image with its channels last, in whole chunks: itself, or a copy with zeros added."""
+        chunk, (batch, channels, *spatial) = CHUNK_BITS // image.dtype.bits, image.dims
+        strides = image.desc.strides
+        if strides and strides[1] == 1 and channels % chunk == 0:
+            outer = (strides[d] for d in range(len(strides)) if d != 1 and image.varies(d))
+            if all(stride > 0 and stride % chunk == 0 for stride in outer):
+                return image
+        copy = self._copied(image, channels_last(image.dims, image.dtype, chunk))
+        padded = batch, round_up(channels, chunk), *spatial
+        return Operand(copy.name, channels_last(padded, image.dtype))
+
+    def _weights_sums(self, weights: Quantized) -> Operand:
+        """Each pixel's sums of the weights that meet src: the convolution of an image of ones."""
+        problem = self._problem
+        ones = self._book("ones", (1, *problem.src.desc.dims[1:]), DataType.s8)
+        sums = self._book("sums", (1, *problem.dst.desc.dims[1:]), DataType.s32)
+        zeros = problem.src.zero_points
+        assert zeros
+        anything = Quantized(Operand(zeros.name, zeros.desc.broadcast_to(ones.dims)))
+        fill = Elementwise(
+            src=anything, dst=Quantized(ones), stages=(EltwiseStage("linear", 0, 1),)
+        )
+        self.before += dispatch(self._device, fill, self._scratch.nested("ones"))
+        of_ones = replace(
+            problem,
+            src=Quantized(ones),
+            weights=weights,
+            dst=Quantized(sums),
+            stages=(),
+            dynamic=False,
+        )
+        self.before += dispatch(self._device, of_ones, self._scratch.nested("sums"))
+        return sums
+
+    def _fused_correction(self, correction: Correction) -> Correction:
+        """The correction over the matmul's rows, along which the sums repeat for each image."""
+        sums, zeros = correction.weights_sums, correction.src_zero_points
+        assert sums and zeros
+        groups, columns = self._problem.groups, self._problem.group_outputs
+        rows = Axis(0, (Factor(matrices.pixels(sums.dims), groups * columns),))
+        dims, axes = (groups, self.piece, columns), (Axis(columns), rows, Axis(1))
+        repeated = Operand(sums.name, MemoryDesc.from_axes(dims, sums.dtype, axes))
+        return Correction(0, None, repeated, self._as_matrices(zeros))
+
+    def _fused_part(self, correction: Correction | None) -> Problem:
+        """As much of the epilogue as has matrices for operands. A pass after it does the rest."""
+        problem, dst = self._problem, self._problem.dst
+        if self._form.loading is Loading.IMPLICIT:
+            correction = None
+        count = 0 if correction else self._fusable(problem.stages)
+        quantization = () if problem.dynamic else epilogue.quantization(dst)
+        fuses_all = count == len(problem.stages) and self._fusable(quantization) == len(
+            quantization
+        )
+        if fuses_all and not correction:
+            if matrices.as_rows(dst.data, problem.groups) and not problem.dynamic:
+                return problem
+            order = channels_last(dst.desc.dims, dst.dtype).tag
+            first, rest = problem.through_rows(self._scratch, order)
+        else:
+            dtype = DataType.s32 if correction else SUM_TYPES[problem.arithmetic]
+            sums = Quantized(self._book("dst", dst.desc.dims, dtype))
+            first = replace(problem, dst=sums, stages=problem.stages[:count])
+            rest = Elementwise(
+                src=sums,
+                dst=dst,
+                stages=problem.stages[count:],
+                dynamic=problem.dynamic,
+                correction=correction,
+            )
+        self.after += dispatch(self._device, rest, self._scratch.nested("dst"))
+        return first
+
+    def _fusable(self, stages: tuple[Stage, ...]) -> int:
+        """How many of the stages come before the first one that has no matrix for an operand."""
+        dims, groups = self._problem.dst.desc.dims, self._problem.groups
+        for i, stage in enumerate(stages):
+            if not all(matrices.as_matrices(operand, dims, groups) for operand in stage.operands):
+                return i
+        return len(stages)
+
+    def _as_matrices(self, operand: Operand) -> Operand:
+        found = matrices.as_matrices(operand, self._problem.dst.desc.dims, self._problem.groups)
+        assert found
+        return found
+
+    def _book(self, name: str, dims: tuple[int, ...], dtype: DataType) -> Operand:
+        return Operand.book(self._scratch, name, channels_last(dims, dtype))
+
+    def _copied(self, operand: Operand, layout: MemoryDesc) -> Operand:
+        name = operand.name
+        copy = Operand.book(self._scratch, name, layout)
+        reorder = Elementwise(src=Quantized(operand), dst=Quantized(copy))
+        self.before += dispatch(self._device, reorder, self._scratch.nested(name))
+        return copy
