@@ -57,6 +57,7 @@ class LrnOperation(Operation):
         return Lrn(
             **self.src_to_dst(descs),
             taps=tuple(window if d in dims else None for d in range(rank)),
+            batch_invariant=self.attr.batch_invariant,
             k=Scalar(k),
             scale=Scalar(alpha / size ** len(dims)),
             power=-beta if beta == USUAL_BETA else parameter(-beta),

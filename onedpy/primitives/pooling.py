@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from onedpy.errors import InvalidArgument
 from onedpy.execution.descriptor import PrimitiveDesc, describe
 from onedpy.memory.desc import MemoryDesc
+from onedpy.memory.dtypes import DataType
 from onedpy.primitives.attr import Attr
 from onedpy.primitives.checks import checked_desc, one_of
 from onedpy.primitives.geometry import Padding, PerDim, Slide, Window
-from onedpy.primitives.operand import Quantized
 from onedpy.primitives.operation import Argument, Descs, Dims, Operation, Role
 from onedpy.primitives.taps import Sliding
-from onedpy.primitives.windows import LEAST_INTEGER, Pooling
+from onedpy.primitives.windows import Pooling
 from onedpy.runtime.engine import Engine
 
 ALGORITHMS = ("max", "avg_include_padding", "avg_exclude_padding")
@@ -53,7 +52,7 @@ class PoolingOperation(Operation):
             taps=(None, None, *map(Sliding, window)),
             is_max=alg == "max",
             divisor=None if counts_taps else float(window.taps),
-            empty=(_lowest(fields["dst"]) if alg == "max" else 0) if may_be_empty else None,
+            empty=(_lowest(descs["dst"].dtype) if alg == "max" else 0) if may_be_empty else None,
             batch_invariant=self.attr.batch_invariant,
         )
 
@@ -63,13 +62,8 @@ def _may_miss(slide: Slide, extent: int) -> bool:
     return max(slide.before, slide.after) >= slide.span or extent < slide.dilation
 
 
-def _lowest(dst: Quantized) -> float:
-    """What is stored as the lowest finite value of dst's type."""
-    if dst.scales:
-        return -math.inf
-    if dst.zero_points:
-        return LEAST_INTEGER
-    return int(dst.dtype.min) if dst.dtype.is_integer else dst.dtype.min
+def _lowest(dtype: DataType) -> float:
+    return int(dtype.min) if dtype.is_integer else dtype.min
 
 
 def pooling_pd(
@@ -104,7 +98,7 @@ def pooling_pd(
         InvalidArgument: `alg` is unknown, or the dims or attributes do not fit together.
         Unimplemented: No implementation that `impl` allows takes the problem.
 
-    A window that lies wholly in the padding gives dst's lowest value for max, and otherwise 0.
+    A window that lies wholly in the padding gives 0, or for max the lowest of dst's type.
 
     >>> import numpy as np, onedpy as od
     >>> engine, x, y = od.Engine("cpu"), np.float32([[[1, 5, 2, 3]]]), np.empty((1, 1, 2), "f4")

@@ -41,7 +41,11 @@ class ResamplingOperation(Operation):
 
     def lower(self, descs: Descs) -> Resampling:
         spatial = (ALGORITHMS[self.options],) * spatial_rank(descs["src"].rank)
-        return Resampling(**self.src_to_dst(descs), taps=(None, None, *spatial))
+        return Resampling(
+            **self.src_to_dst(descs),
+            taps=(None, None, *spatial),
+            batch_invariant=self.attr.batch_invariant,
+        )
 
 
 def resampling_pd(

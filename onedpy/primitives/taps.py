@@ -129,7 +129,7 @@ class Linear(Nearest):
 
     @staticmethod
     def _centre(m: Math, output: Value, extents: Extents) -> tuple[Value, Value]:
-        """The distance from src's first centre to the output's, and a pixel's width, in integers."""
+        """The distance from src's first centre to the output's, and a pixel's width."""
         pixel, middle = 2 * extents.dst, (2 * output + 1) * extents.src
         centre = m.where(m.compare(middle, "<", extents.dst), 0, middle - extents.dst)
         last = (extents.src - 1) * pixel

@@ -51,7 +51,9 @@ class Windows(Problem):
     weights: Quantized | None = None
     """It is indexed by the output's channel, and then by the tap along each dim but the batch."""
     reversing_scales: Operand | None = None
-    """Where these are negative, the bits of src's integers are inverted before they are compared."""
+    """Where these are negative, src's integers have their bits inverted before any comparison."""
+    batch_invariant: bool = False
+    """Whether the order of a window's sums must not depend on the number of images."""
 
     @property
     def inputs(self) -> tuple[Quantized, ...]:
@@ -66,6 +68,13 @@ class Windows(Problem):
     def keeps_integers(self) -> bool:
         """Whether integers give a total that is an integer."""
         return self.selects
+
+    @property
+    def window_size(self) -> int:
+        """The taps of one output, with those that lie outside src."""
+        rules = ((d, rule) for d, rule in enumerate(self.taps) if rule)
+        size: int = math.prod(rule.count(self.extents(d)) for d, rule in rules)
+        return size
 
     @property
     def needs_count(self) -> bool:
@@ -96,8 +105,9 @@ class Windows(Problem):
         real = DataType.f64 if self.arithmetic is Arithmetic.DOUBLE else DataType.f32
         if not (self.keeps_integers and all(_is_integer(tensor) for tensor in self.inputs)):
             return real
-        rules = ((d, rule) for d, rule in enumerate(self.taps) if rule and not self.selects)
-        terms = math.prod(rule.count(self.extents(d)) for d, rule in rules)
+        if self.selects and self.src.is_bare:
+            return DataType.s32
+        terms = 1 if self.selects else self.window_size
         if terms * math.prod(tensor.largest_centred for tensor in self.inputs) < 2**31:
             return DataType.s32
         # Zero points may be of s32, but are in practice within the range of the data. A short sum
@@ -136,13 +146,12 @@ class Windows(Problem):
         """The same problem as a reduction, if its one window is the whole image."""
         return None
 
-    def through_rows(self, scratch: Scratchpad) -> tuple[Self, Elementwise]:
-        """The rows run along the dim that is contiguous in src."""
-        first, rest = super().through_rows(scratch)
-        rows = rest.src.data
-        rows = replace(rows, desc=along(rows, contiguous_dim(self.src.desc)))
-        first = replace(first, dst=replace(first.dst, data=rows))
-        return first, replace(rest, src=Quantized(rows))
+    def through_rows(
+        self, scratch: Scratchpad, layout: Tag | None = None
+    ) -> tuple[Self, Elementwise]:
+        """By default the rows run along the dim that is contiguous in src."""
+        like_src = along(self.dst.data, contiguous_dim(self.src.desc)).tag
+        return super().through_rows(scratch, layout or like_src)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,7 +163,6 @@ class Pooling(Windows):
     """What a sum is divided by, if not by the number of its taps that are in src."""
     empty: float | None = None
     """The result of a window that has no tap in src, if there may be such a one."""
-    batch_invariant: bool = False
 
     @property
     def selects(self) -> bool:

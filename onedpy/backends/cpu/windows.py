@@ -1,4 +1,4 @@
-"""The compiled pooling, LRN, resampling and depthwise convolution: their layouts and their tasks."""
+"""The compiled pooling, LRN, resampling and depthwise convolution: layouts and tasks."""
 
 from __future__ import annotations
 
@@ -43,7 +43,9 @@ TASK_TAPS = 4 * TASK_ELEMENTS
 
 
 class SmallWindows(Small, ReferenceWindows):
-    pass
+    def __init__(self, device: Device, problem: Windows) -> None:
+        require(not problem.batch_invariant, "more images would be summed in another order")
+        super().__init__(device, problem)
 
 
 class ChannelsLast(Compiled[P]):
@@ -88,7 +90,7 @@ def _steps(isa: Isa, problem: Windows, scratch: Scratchpad) -> list[Step]:
     if problem.dynamic or dst.desc.is_padded or dst.dtype.bits < 8 or _is_scattered(dst, lane_dim):
         problem, rest = problem.through_rows(scratch)
         after = reorder.steps(isa, rest)
-    return after if dst.desc.is_empty else [*before, _kernel(isa, problem, lane_dim), *after]
+    return [*before, _kernel(isa, problem, lane_dim), *after]
 
 
 def _is_scattered(operand: Operand, dim: int) -> bool:
@@ -99,7 +101,7 @@ def _kernel(isa: Isa, problem: Windows, lane_dim: int) -> Step:
     dims, total_type, fields = problem.dst.desc.dims, problem.total_type, Fields()
     for d, (extent, src_extent) in enumerate(zip(dims, problem.src.desc.dims, strict=True)):
         fields |= {f"extent{d}": extent, f"src_extent{d}": src_extent}
-    taps = math.prod(rule.count(problem.extents(d)) for d, rule in enumerate(problem.taps) if rule)
+    taps = problem.window_size
 
     if problem.weights and problem.taps[CHANNELS]:
         src = _repeated(problem.src, problem.extents(CHANNELS).dst)

@@ -18,7 +18,7 @@ from onedpy.backends.cpu.kernels.boxes import box_origin
 from onedpy.backends.cpu.kernels.output import element_of
 from onedpy.backends.cpu.kernels.tensor import LANES, Tail, apply, moved
 from onedpy.backends.cpu.kernels.vector_math import VectorMath
-from onedpy.jit.code import F32, I32, I64, TASK_PARAMETERS, Code, Index, Value
+from onedpy.jit.code import CACHE_LINE, F32, I32, I64, TASK_PARAMETERS, Code, Index, Value
 from onedpy.jit.isa import Isa
 from onedpy.memory.dtypes import DataType
 from onedpy.primitives import epilogue
@@ -84,7 +84,8 @@ def emit_windows(kernel: WindowKernel) -> Code:
             return tile()
         d, rule = dims[0], kernel.problem.taps[dims[0]]
         end = code.min(origin[d] + code.field(f"box{d}"), _extents(code, d).dst)
-        for index[d] in code.loop(origin[d], end, kernel.step(d)):
+        for output in code.loop(origin[d], end, kernel.step(d)):
+            index[d] = output
             if rule and not isinstance(rule, Sliding):  # Its divisions stay out of the inner loops.
                 count = rule.count(_extents(code, d))
                 listed[d] = [_tap(code, kernel.problem, d, index[d], k) for k in range(count)]
@@ -141,7 +142,8 @@ class Tile:
         self.totals = [*[identity] * self.length, code.constant(0, I32, LANES)]
         """The run's totals, and then a vector that counts the taps of each."""
         self.flips = None
-        if scales := self.problem.reversing_scales:
+        scales: Any = kernel.problem.reversing_scales
+        if scales:
             is_negative = scales.load(code, index, lanes) < 0.0
             self.flips = is_negative.to(formats.storage(self.problem.src.dtype))
 
@@ -193,11 +195,15 @@ class Tile:
             return
         dim, window, length = self.run
         factors = [self._factor(taps, tap) for tap in range(window.slide.taps)]
-        origin = window.origin(index[dim])
+        origin, step, src = window.origin(index[dim]), window.origin(length), self.problem.src.data
+        # A strided window does too little with each cache line to hide the wait for the next run's.
+        prefetches = step > length and src.dtype.nbytes(LANES) >= CACHE_LINE
         for place, readers in window.footprint(length).items():
             index[dim] = origin + place
             with self._if_inside(dim, origin + place):
                 self._add(index, [(output, factors[tap]) for output, tap in readers])
+                if prefetches and 0 <= place < step:
+                    src.prefetch(self.code, moved(index, dim, step), level=1)
 
     def _add(self, index: Sequence[Index], readers: Sequence[tuple[int, Value | None]]) -> None:
         """Add a vector of src to the totals of these outputs, each with its factor."""

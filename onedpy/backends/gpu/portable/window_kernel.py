@@ -37,8 +37,9 @@ MAX_FACTORS = 64
 RUN_BITS = 2
 """The limit on a run that is not contiguous. A longer one would save few more loads."""
 SCALAR_TILE_BITS = 3
-"""Lanes that are not contiguous still share their index arithmetic, and fill a tile of this size."""
+"""Lanes that are not contiguous still share their index arithmetic, and fill a tile up to this."""
 
+CHUNK_BONUS = 1
 NO_SLIDE = Sliding(Slide(1))
 
 
@@ -75,7 +76,11 @@ def choose_tile(problem: Windows) -> Tile:
         step = window.origin(1 << len(bits))
         is_contiguous = fastest == run_dim
         chunk = run_bits(fastest, src.dtype, step, src.dims[fastest]) if is_contiguous else []
-        room = limit if fastest == lane_dim else min(limit, SCALAR_TILE_BITS)
+        room = (
+            limit
+            if fastest == lane_dim
+            else min(limit, SCALAR_TILE_BITS + bool(chunk) * CHUNK_BONUS)
+        )
         return Tile(lanes[: max(room - len(bits), 0)], list(bits), chunk, run_dim, window)
 
     if run_dim is not None and window.slide.taps <= MAX_TAPS:
@@ -99,19 +104,24 @@ class Finish(NamedTuple):
     """`Windows.finish` as a stage, so that a box loads what it reads in vectors."""
 
     problem: Windows
-    count: Expr
+    taps: Expr
 
     def apply(self, m: Math, x: Expr, load: Load) -> Any:
-        return self.problem.finish(m, x, self.count, load)
+        return self.problem.finish(m, x, self.taps, load)
 
 
 class WindowKernel:
-    """In the source, o0, o1, … are the tile's origin, and a row is at a0, a1, … for taps k0, k1, …"""
+    """In the source, the tile starts at o0, o1, …, and the taps k0, k1, … read at a0, a1, …"""
 
     def __init__(self, device: KernelDevice, problem: Windows) -> None:
         self.problem, self.tile = problem, choose_tile(problem)
         self.builder = builder = KernelBuilder(device, problem)
         self.ctype = TOTAL_TYPES.get(problem.total_type, "double")
+        self.has_bare_integers = problem.total_type is DataType.s32 and problem.src.is_bare
+        self.compares_codes = self.has_bare_integers and problem.selects
+        """Whether a total holds an integer in its top bits, and anything in those below."""
+        if self.compares_codes and not problem.src.dtype.min:
+            self.ctype = "u32"
         self.math: Any = TotalMath(self.ctype, builder.arguments.scalar)
         self.index_math: Any = CMath("index_t", builder.arguments.scalar)
         self.origin = variables("o", len(problem.taps))
@@ -134,15 +144,20 @@ class WindowKernel:
         factor, load_weights = self._factor()
         total, term, each = (Expr(x, self.ctype) for x in ("total", "term", "factors[tap][lane]"))
         finish: Any = Finish(problem, Expr("(real)counts[e % RUN]", builder.real))
+        src_type, identity = problem.src.dtype, problem.identity(problem.total_type)
+        element = self._element(chunk, "chunks[c]")
         substitutions = {
             "threads": builder.size("threads", threads),
             "locate_tile": f"{unravel}\n{declare(self.origin, origin)}",
-            "identity": literal(self._identity(), self.ctype),
+            "identity": literal(0 if self.ctype == "u32" else identity, self.ctype),
             "find_flips": self._find_flips(chunk.bits),
             "for_each_row": "\n".join(map(self._loop, self.loops)),
             "is_chunk_inside": self._is_inside(tile.run_dim, chunk.origin),
             "load_chunk": _load(chunk, "chunks[c]"),
-            "term": problem.term(self._element(chunk, "chunks[c]")),
+            "term": "integer_term(chunks[c], e)"
+            if self.has_bare_integers
+            else problem.term(element),
+            "total": f"(totals[e] >> {32 - src_type.bits})" if self.compares_codes else "totals[e]",
             "load_weights": load_weights,
             "factor": factor,
             "add": problem.add(self.math, total, term, factor and each),
@@ -154,6 +169,10 @@ class WindowKernel:
             "total_t": self.ctype,
             "IS_INTEGER": int(problem.total_type.is_integer),
             "IS_SINGLE": int(self.ctype == "float"),
+            "HAS_BARE_INTEGERS": int(self.has_bare_integers),
+            "IS_SIGNED": int(src_type.min < 0),
+            "SELECTS": int(problem.selects),
+            "FILL": self._fill(),
             "LANES": 1 << len(tile.lanes),
             "SRC_LANES": 1 << len(src_lanes),
             "RUN": 1 << len(tile.run),
@@ -175,8 +194,11 @@ class WindowKernel:
     def _box(self, tensor: Quantized, bits: Sequence[IndexBit], origin: Sequence[Expr]) -> Box:
         return Box(self.builder, Elementwise(src=tensor, dst=self.problem.dst), bits, origin)
 
-    def _identity(self) -> float:
-        return self.problem.identity(self.problem.total_type)
+    def _fill(self) -> str:
+        """The word that stands for integers outside src."""
+        dtype = self.problem.src.dtype
+        lowest = -int(dtype.min) if self.compares_codes else 0
+        return f"{sum(lowest << at for at in range(0, 32, dtype.bits)):#x}u"
 
     def _extents(self, dim: int) -> Extents:
         sizes = zip(Extents._fields, self.problem.extents(dim), strict=True)

@@ -13,10 +13,9 @@
 
 #if IS_INTEGER
 #define multiply_add(a, b, c) ((a) * (b) + (c))
+#define maximum(a, b) ((a) > (b) ? (a) : (b))
 #else
 #define multiply_add fma
-#endif
-
 FUNCTION total_t maximum(total_t a, total_t b) {
 #if IS_SINGLE && __CUDA_ARCH__ >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -25,6 +24,20 @@ FUNCTION total_t maximum(total_t a, total_t b) {
   return a > b || a != a ? a : b;
 #endif
 }
+#endif
+
+#if HAS_BARE_INTEGERS
+// Element e of a chunk of bare integers. To be compared, it need only be moved to the top of a word.
+FUNCTION total_t integer_term(const u32* words, int e) {
+  const int at = e * SRC_BITS % 32;
+  const u32 word = words[e * SRC_BITS / 32], top = word << (32 - SRC_BITS - at);
+  if (SELECTS) return (total_t)top;
+#ifdef NATIVE_DOT
+  if (SRC_BITS == 8 && IS_SIGNED) return dot_s8x4(word, 1 << at, 0);
+#endif
+  return IS_SIGNED ? (int)top >> (32 - SRC_BITS) : (int)(top >> (32 - SRC_BITS));
+}
+#endif
 
 // The output of the run whose tap reads the element at this place. It may be outside the run.
 FUNCTION int reader(int place, int tap) {
@@ -50,7 +63,11 @@ KERNEL(windows)($parameters) {
     UNROLL for (int c = 0; c < CHUNKS; c++) {
       const int first = (FIRST_CHUNK + c) * CHUNK;
       UNROLL for (int w = 0; w < CHUNK_WORDS; w++) chunks[c][w] = 0;
-      if ($is_chunk_inside) { $load_chunk }
+      if ($is_chunk_inside) {
+        $load_chunk
+      } else {
+        UNROLL for (int w = 0; w < CHUNK_WORDS; w++) chunks[c][w] = FILL ^ flips[w];
+      }
     }
 
     total_t factors[TAPS][LANES];
@@ -64,7 +81,8 @@ KERNEL(windows)($parameters) {
 
     UNROLL for (int c = 0; c < CHUNKS; c++) {
       const int first = (FIRST_CHUNK + c) * CHUNK;
-      if (!($is_chunk_inside)) continue;
+      const bool is_inside = $is_chunk_inside;
+      if (!is_inside && !HAS_BARE_INTEGERS) continue;  // Their FILL leaves a total as it is.
       total_t terms[CHUNK_ELEMENTS];
       UNROLL for (int w = 0; w < CHUNK_WORDS; w++) chunks[c][w] ^= flips[w];
       UNROLL for (int e = 0; e < CHUNK_ELEMENTS; e++) terms[e] = $term;
@@ -72,7 +90,7 @@ KERNEL(windows)($parameters) {
         UNROLL for (int tap = 0; tap < TAPS; tap++) {
           const int output = reader(first + j, tap);
           if (output < 0 || output >= RUN) continue;
-          counts[output]++;
+          counts[output] += is_inside;
           UNROLL for (int lane = 0; lane < LANES; lane++) {
             const total_t total = totals[lane * RUN + output];
             const total_t term = terms[lane % SRC_LANES * CHUNK + j];
@@ -84,7 +102,7 @@ KERNEL(windows)($parameters) {
   }
 
   real values[TILE];
-  UNROLL for (int e = 0; e < TILE; e++) values[e] = (real)totals[e];
+  UNROLL for (int e = 0; e < TILE; e++) values[e] = (real)$total;
   { $finish }
   $store_tile
 }
