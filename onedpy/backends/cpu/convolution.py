@@ -29,6 +29,7 @@ from onedpy.jit.code import F64, Type
 from onedpy.jit.isa import Isa
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
+from onedpy.memory.layout import round_up
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives import epilogue
 from onedpy.primitives.filters import Convolution
@@ -47,7 +48,7 @@ class CompiledConvolution(Compiled[Convolution]):
             src, weights = problem.src.zero_points, problem.weights.zero_points
             require(not src or _varies_only(src, 1), "src's zero points change between pixels")
             require(not weights or _varies_only(weights, 0), "zero points change within a filter")
-            largest = problem.k * LARGEST_DIFFERENCE * max(problem.weights.dtype.magnitude, 16)
+            largest = problem.k * LARGEST_DIFFERENCE * _largest_decoded(problem.weights.dtype)
             require(largest < 2**31, "a sum of so many integers might overflow 32 bits")
 
     def layout(self, operand: Operand) -> MemoryDesc:
@@ -79,6 +80,11 @@ class CompiledConvolution(Compiled[Convolution]):
         return before, product, reorder.steps(self.isa, rest)
 
 
+def _largest_decoded(weights: DataType) -> float:
+    """A bound on the magnitude of a weight in a step. The decoder makes s4 unsigned."""
+    return (DataType.u4 if weights.bits == 4 else weights).magnitude
+
+
 def _varies_only(operand: Operand, axis: int) -> bool:
     """Whether an operand is the same along every other axis."""
     return not any(operand.varies(d) for d in range(operand.desc.rank) if d != axis)
@@ -101,7 +107,7 @@ class ConvolutionBuilder:
     ) -> None:
         self.isa, self.problem, self.images, self.weights = isa, problem, images, weights
         self.shared = shared
-        tap_length = weights.desc.padded_dims[1]
+        tap_length = round_up(problem.group_inputs, 32 // weights.dtype.bits)
         self.fields = Fields(
             groups=problem.groups,
             group_outputs=problem.group_outputs,
@@ -137,9 +143,10 @@ class ConvolutionBuilder:
             callees["centre"] = emit_centre, Centring(unfolding, weights.data, weights.zero_points)
             callees["centred_epilogue"] = self._epilogue(F64, TOTALS_PITCH, False)
 
-        names = self.images.src.data.name, self.weights.data.name
-        task = Task(self.sliding, decoder, *names, unfolding.has_blank_row, centres)
-        grid = PixelGrid(self.problem, task, self.fields, self._own_pitch(unfolding))
+        names = (tensor.data.name for tensor in (self.images.src, self.weights, self.images.dst))
+        task = Task(self.sliding, decoder, unfolding.has_blank_row, centres, *names)
+        grid = PixelGrid(self.problem, task, self.fields)
+        grid.plan_accesses(self.images, may_read_in_place=self._may_read_in_place(unfolding))
         memory = scratch.book("threads", grid.threads * grid.lay_out_buffers())
         return Parallel((emit_task, task), grid.tasks, grid.threads, self.fields, callees, memory)
 
@@ -165,19 +172,12 @@ class ConvolutionBuilder:
         fields["has_runs"] = int(is_uniform and is_adjacent)
         return replace(unfolding, few_channels=channels * is_few)
 
-    def _own_pitch(self, unfolding: Unfolding) -> int:
-        """The bytes between src's pixels if the microkernel can read them where they lie, or 0."""
-        problem, desc = self.problem, self.images.src.desc
+    def _may_read_in_place(self, unfolding: Unfolding) -> bool:
+        """Whether a row is just what one pixel of src holds."""
+        problem = self.problem
         is_one_pixel = problem.window.is_pointwise and problem.groups == 1
         is_ready = unfolding.keeps_bits and problem.group_inputs == self.fields["tap_length"]
-        if not (is_one_pixel and is_ready) or unfolding.has_row_sums:
-            return 0
-        pitch = span = desc.axes[-2].stride
-        for extent, axis in reversed(list(zip(desc.dims, desc.axes, strict=True))[:-1]):
-            if axis.stride != span:
-                return 0
-            span *= extent
-        return pitch * unfolding.element_bytes
+        return is_one_pixel and is_ready and not unfolding.has_row_sums
 
     def _centres(self, unfolding: Unfolding) -> Centres:
         if unfolding.has_row_sums:

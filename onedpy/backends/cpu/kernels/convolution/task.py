@@ -29,10 +29,12 @@ class Centres(Enum):
 class Task:
     sliding: Sliding
     decoder: Decoder
-    src: str  # This field holds the address of src, and the next that of the packed weights.
-    weights: str
     has_blank_row: bool
     centres: Centres
+    # These three name the fields that hold the tensors' addresses.
+    src: str
+    weights: str
+    dst: str
 
 
 def emit_task(task: Task) -> Code:
@@ -44,11 +46,11 @@ class _TaskWriter:
     def __init__(self, task: Task) -> None:
         self.task, self.microkernel = task, task.decoder.microkernel
         self.code = code = Code(self.microkernel.isa, TASK_PARAMETERS)
-        (number, thread, previous), field = code.arguments, code.field
+        (self.number, thread, previous), field = code.arguments, code.field
         self.scratch, panels = thread_scratch(thread), field("group_panels")
-        self.is_new_block = (previous < 0) | (previous // panels != number // panels)
+        self.is_new_block = (previous < 0) | (previous // panels != self.number // panels)
         extents = 0, field("phases"), field("groups"), panels
-        block, self.phase, self.group, panel = unravel(number, extents)
+        block, self.phase, self.group, panel = unravel(self.number, extents)
 
         self.sweep, self.row = Sweep(task.sliding, self.phase), block * field("block_rows")
         self.rows = code.min(self.sweep.rows - self.row, field("block_rows"))
@@ -57,6 +59,9 @@ class _TaskWriter:
         self.column = code.max(first, self.panel * PANEL)
         stop = code.min(first + field("group_outputs"), (self.panel + 1) * PANEL)
         self.columns = stop - self.column
+        # Products start at a whole vector of the panel, or at a whole tile if it has several.
+        width = self.microkernel.tile_n
+        self.skipped = self.column % PANEL & -(code.isa.lanes if width == PANEL else width)
 
     def buffer(self, name: str) -> Value:
         return self.scratch.at(self.code.field(f"{name}_at"))
@@ -86,46 +91,60 @@ class _TaskWriter:
 
     def _multiply(self, src_k: Index, weights_k: Index, length: Value) -> None:
         """Add a range of K to the sums, in blocks that fit the L1 cache."""
-        code, microkernel, decoder = self.code, self.microkernel, self.task.decoder
-        block, width, sums = microkernel.block_length, microkernel.tile_n, self.buffer("sums")
-        k_bytes, skipped = PANEL * decoder.dtype.bits // 8, self._skipped
+        code, microkernel, sums = self.code, self.microkernel, self.buffer("sums")
+        k_bytes = PANEL * self.task.decoder.dtype.bits // 8
         panel = code.field(self.task.weights, POINTER).at(self.panel * code.field("K") * k_bytes)
-        columns, is_in_place = self.column % PANEL + self.columns, code.field("reads_in_place") != 0
-        in_place = code.field(self.task.src, POINTER).at(self.row * code.field("src_pitch"))
-        src = code.where(is_in_place, in_place, self.buffer("src"))
-        height = self.rows + code.where(is_in_place, 0, int(self.task.has_blank_row))
-        # A low tile is as wide as a panel, so from within the last one it would read too far.
-        whole_tiles = (height + (TILE_ROWS - 1)) // TILE_ROWS * TILE_ROWS
-        height = code.where(skipped % width == 0, height, whole_tiles)
-        for start in code.loop(0, length, block):
-            steps = code.min(length - start, block) // microkernel.k_per_step
+        is_in_place = code.field("reads_in_place") != 0
+        src, height = self._rows(is_in_place)
+        columns = self.column % PANEL + self.columns - self.skipped
+        for start in code.loop(0, length, microkernel.block_length):
+            part = code.min(length - start, microkernel.block_length)
+            steps, packed = part // microkernel.k_per_step, panel.at((start + weights_k) * k_bytes)
+            weights = self._decoded(packed, columns, steps)
             offset = (start + src_k) * (WORD // microkernel.k_per_step)
-            packed = panel.at((start + weights_k) * k_bytes)
-            b = packed.at((skipped & -width) * WORD)
-            if not decoder.is_identity:
-                expanded = self.buffer("expanded")
-                code.call_routine("expand", b, b, expanded, columns - (skipped & -width), steps)
-                b = expanded
-            size = steps * microkernel.k_per_step * k_bytes
-            b, is_first = b.at(skipped % width * WORD), (offset == 0).to(I64, signed=False)
-            rest = columns - skipped, steps, is_first, packed.at(size), size, sums
-            code.call_routine("microkernel", src.at(offset), b, sums, height, *rest)
+            ahead = self._ahead(offset == 0, packed.at(part * k_bytes), part * k_bytes)
+            rest = columns, steps, (offset == 0).to(I64, signed=False), *ahead, sums
+            code.call_routine("microkernel", src.at(offset), weights, sums, height, *rest)
             if self.task.has_blank_row:
                 with code.when(is_in_place):
                     blank, last = self.buffer("blank").at(offset), sums.at(height * PANEL_BYTES)
-                    code.call_routine("microkernel", blank, b, last, 1, *rest)
+                    code.call_routine("microkernel", blank, weights, last, 1, *rest)
 
-    @property
-    def _skipped(self) -> Value:
-        """The panel's columns before the group's that need not be multiplied."""
-        microkernel = self.microkernel
-        unit = microkernel.isa.lanes if microkernel.tile_n == PANEL else microkernel.tile_n
-        return self.column % PANEL & -unit
+    def _rows(self, is_in_place: Value) -> tuple[Value, Value]:
+        """Where the microkernel's rows start, and how many it multiplies."""
+        code = self.code
+        own = code.field(self.task.src, POINTER).at(self.row * code.field("src_pitch"))
+        height = self.rows + code.where(is_in_place, 0, int(self.task.has_blank_row))
+        # Only a tile of full height can be narrow. A wide one would read past the last panel.
+        whole_tiles = (height + (TILE_ROWS - 1)) // TILE_ROWS * TILE_ROWS
+        height = code.where(self.skipped % self.microkernel.tile_n == 0, height, whole_tiles)
+        return code.where(is_in_place, own, self.buffer("src")), height
+
+    def _decoded(self, packed: Value, columns: Value, steps: Value) -> Value:
+        """A block of weights as the microkernel reads it, from the first column not skipped."""
+        if self.task.decoder.is_identity:
+            return packed.at(self.skipped * WORD)
+        within_tile, expanded = self.skipped % self.microkernel.tile_n, self.buffer("expanded")
+        tile = packed.at((self.skipped - within_tile) * WORD)
+        self.code.call_routine("expand", tile, tile, expanded, columns + within_tile, steps)
+        return expanded.at(within_tile * WORD)
+
+    def _ahead(self, is_first: Value, weights: Value, size: Value) -> tuple[Value, Value]:
+        """The address and the size of what is prefetched during a block of K.
+
+        That is the next block of weights. If they all stay in the cache, a task's first block
+        fetches its share of the dst of the next block of pixels instead.
+        """
+        code, share = self.code, self.code.field("dst_share")
+        following = self.number + code.field("block_tasks")
+        dst = code.field(self.task.dst, POINTER).at(following * share)
+        fetches_dst = is_first & (share > 0)
+        return code.where(fetches_dst, dst, weights), code.where(fetches_dst, share, size)
 
     def _finish(self) -> None:
         code, table, totals = self.code, self.buffer("table"), self.buffer("totals")
         place, has_excess = (self.rows, self.column, self.columns), self.buffer("has_excess")
-        sums = self.buffer("sums").at((self.column % PANEL - self._skipped) * WORD)
+        sums = self.buffer("sums").at((self.column % PANEL - self.skipped) * WORD)
 
         def directly() -> None:
             code.call_routine("epilogue", *place, table, sums)
