@@ -76,7 +76,7 @@ def _untraceable(request: Request, given: dict[str, Any]) -> Sequence[Any]:
 
 def _without_floats(name: str, value: Any, floats: list[float]) -> Any:
     """A field of a request, with its floats moved to a list. "..." marks where one was."""
-    if name == "post_ops":
+    if name in ("post_ops", "factors") and value:
         return tuple(_without_floats("", op, floats) for op in value)
     if isinstance(value, Eltwise):
         floats += value.alpha, value.beta
@@ -97,6 +97,8 @@ def _without_floats(name: str, value: Any, floats: list[float]) -> Any:
 def _with_floats(name: str, value: Any, floats: Iterator[float]) -> Any:
     if name == "post_ops":
         return tuple(op if isinstance(op, str) else _post_op(*op, floats=floats) for op in value)
+    if name == "factors" and value:
+        return tuple(_with_floats("", factor, floats) for factor in value)
     return next(floats) if value == "..." else value
 
 

@@ -48,7 +48,7 @@ def prelu_pd(
     Args:
         engine: The engine to run on.
         src_md: "src". A layout of "any", here or in dst, follows the other tensor's.
-        w_md: "weights", of src's rank. Each dim is src's or 1: [1, C, 1, 1] gives a channel a slope.
+        w_md: "weights", of src's rank. Each dim is src's or 1, as in [1, C, 1, 1].
         dst_md: "dst", with src's dims. It may be src itself, in the same layout and type.
         attr: Scales and zero points of "src", "weights" and "dst", post-ops, and modes.
         impl: Try only the implementations whose name contains this text.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import dataclass
 from typing import ClassVar
@@ -10,7 +11,8 @@ from onedpy.memory.dtypes import DataType
 from onedpy.primitives.epilogue import BinaryStage, Stage, value
 from onedpy.primitives.formulas import Math, Value
 from onedpy.primitives.operand import Operand
-from onedpy.primitives.problem import Arithmetic, Problem
+from onedpy.primitives.problem import Arithmetic, Elementwise, Problem
+from onedpy.primitives.views import NoView, merge, viewed
 
 NORMS = ("norm_lp_max", "norm_lp_sum", "norm_lp_power_p_max", "norm_lp_power_p_sum")
 REDUCTIONS = ("max", "min", "sum", "mul", "mean", *NORMS)
@@ -97,12 +99,16 @@ class ImageNorm(Norm):
     """
 
     @property
-    def is_interleaved(self) -> bool:
-        """Whether several groups lie between one pixel of a channel and the next."""
-        src = self.src.desc
-        if not src.strides or src.dims[1] == 1 or src.dims[3] == 1:
-            return False
-        return src.strides[1] == src.dims[2] and (src.dims[2] == 1 or src.strides[2] == 1)
+    def interleaved(self) -> Elementwise | None:
+        """The epilogue, over [N, channels, pixels], if src has several groups' channels last."""
+        dims, strides = self.src.desc.dims, self.src.desc.strides
+        if strides and strides[1] == dims[2] and dims[1] > 1 and self.length > dims[2]:
+            whole = Elementwise(
+                src=self.src, dst=self.dst, stages=self.stages, dynamic=self.dynamic
+            )
+            with contextlib.suppress(NoView):
+                return viewed(whole, merge((1, 2), dims))
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,7 +25,7 @@ def checked_sources(src_mds: object) -> Sequence[Any]:
 class ManySources(Operation):
     """An operation on "src", "src_1", "src_2" and so on. Every "any" follows one other layout."""
 
-    table = ()
+    table: ClassVar[tuple[Argument, ...]] = ()
     runs_in_place: ClassVar[bool] = False
 
     def __init__(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from onedpy.backends.cpu.kernels.dynamic_scales import DynamicScalesKernel, emit_dynamic_scales
 from onedpy.backends.cpu.kernels.reorder import TILE, ReorderKernel, emit_reorder
@@ -31,7 +32,26 @@ from onedpy.primitives.problem import Arithmetic, Elementwise
 
 class CompiledReorder(Compiled[Elementwise]):
     def schedule(self, problem: Elementwise, scratch: Scratchpad) -> Sequence[Step]:
-        return steps(self.isa, problem)
+        return with_factors(self.isa, problem, scratch)
+
+
+def with_factors(isa: Isa, problem: Elementwise, scratch: Scratchpad) -> list[Step]:
+    """`steps`, after others that take the root of each channel's variance, if it has one."""
+    norm, first = next(iter(problem.stages), None), []
+    if not (isinstance(norm, epilogue.NormalizeStage) and norm.is_per_channel and norm.mean):
+        return steps(isa, problem)
+
+    def by_channel(name: str, operand: Operand, *stages: epilogue.Stage) -> Operand:
+        dims = [n if d == 1 else operand.dims[d] for d, n in enumerate(problem.dst.desc.dims)]
+        booked = Operand.book(scratch, name, MemoryDesc(dims, "f32"))
+        src, dst = (Quantized(each.take([0, 1])) for each in (operand, booked))
+        first.extend(steps(isa, Elementwise(src=src, dst=dst, stages=stages)))
+        return booked
+
+    mean = by_channel("channel_means", norm.mean) if norm.mean.groups else norm.mean
+    factors = by_channel("factors", norm.variance, epilogue.EltwiseStage("rsqrt", norm.eps))
+    normalize = epilogue.BinaryStage("sub", mean), epilogue.BinaryStage("mul", factors)
+    return first + steps(isa, replace(problem, stages=(*normalize, *problem.stages[1:])))
 
 
 def steps(isa: Isa, problem: Elementwise) -> list[Step]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from onedpy.backends.cpu import reorder
+from onedpy.backends.cpu import image_norm, reorder
 from onedpy.backends.cpu.kernels import indexed, statistics, top_k
 from onedpy.backends.cpu.kernels.tensor import LANES
 from onedpy.backends.cpu.kernels.walk import MAX_BLOCK_ROWS
@@ -29,7 +29,7 @@ from onedpy.primitives.heads import Rotary
 from onedpy.primitives.indexing import Gather, Scatter, TopK
 from onedpy.primitives.operand import Operand
 from onedpy.primitives.problem import Arithmetic
-from onedpy.primitives.rows import Norm, Reduction, Softmax
+from onedpy.primitives.rows import ImageNorm, Norm, Reduction, Softmax
 from onedpy.symbolic import largest, smallest
 
 ABREAST_PIECE = 256  # A reduction cuts rows that lie abreast into pieces of at least this length.
@@ -72,6 +72,11 @@ class CompiledRows(Compiled[P]):
 
 
 class CompiledNorm(CompiledRows[Norm]):
+    def schedule(self, problem: Norm, scratch: Scratchpad) -> Sequence[Step]:
+        if isinstance(problem, ImageNorm) and (view := problem.interleaved):
+            return image_norm.steps(self.isa, problem, view, scratch)
+        return super().schedule(problem, scratch)
+
     def tiling(self, problem: Norm) -> Tiling:
         return Tiling.of_rows(self.isa, problem, problem.src.data, problem.operands)
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 from onedpy.backends.cpu.kernels.output import element_of, finish, scaled_places, write
 from onedpy.backends.cpu.kernels.tensor import LANES, Tensor
 from onedpy.backends.cpu.kernels.vector_math import VectorMath
-from onedpy.backends.cpu.kernels.walk import Abreast, Block, Monoid, PerRow, Place
+from onedpy.backends.cpu.kernels.walk import Abreast, Block, Monoid, PerRow, Place, Term
 from onedpy.jit.code import CACHE_LINE, F32, POINTER, Value, vector
 from onedpy.primitives.epilogue import value
+from onedpy.primitives.operand import Quantized
 from onedpy.primitives.rows import Norm, Reduction, Softmax
 
 LINES_AHEAD = 2  # The hardware's prefetcher does not follow a block from one line to the next.
@@ -100,11 +102,52 @@ def reduction(block: Block, problem: Reduction, partials: Tensor | None = None) 
 
 def reduction_of_pieces(block: Block, problem: Reduction, partials: Tensor, axis: int) -> None:
     """Store the totals of a piece of each row. The pieces follow one another along `axis`."""
-    code, totals = block.code, _totals(block, problem)
-    piece = code.index(block.origin[axis]) // code.field(f"box{axis}")
-    first = [piece if d == axis else i for d, i in enumerate(block.origin)]
-    for at in replace(block.abreast, first=first).places():
+    totals = _totals(block, problem)
+    for at in _places_of_piece(block, axis):
         at.store(partials, totals.load(at.step))
+
+
+def moments_of_pieces(block: Block, src: Quantized, moments: Sequence[Tensor], axis: int) -> None:
+    """Store the count, the mean and the squared deviations of a piece of each row."""
+    code, count = block.code, block.lengths[axis].to(F32)
+
+    def deviation(at: Place) -> Value:
+        at.prefetch(src.data, axis, block.lengths[axis])
+        return at.dequantize(src) - block.read(means, at)
+
+    sums = block.fold(lambda at: at.dequantize(src), Monoid.sum(code))
+    means = block.update(sums, lambda total: total / count)
+    squares = block.fold(deviation, Monoid.sum_of_squares(code))
+    for at in _places_of_piece(block, axis):
+        values = count.splat(LANES), means.load(at.step), squares.load(at.step)
+        for tensor, x in zip(moments, values, strict=True):
+            at.store(tensor, x)
+
+
+def merged_moments(block: Block, moments: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    """Store each row's mean and variance, given the moments of its pieces."""
+    code, (counts, means, squares) = block.code, moments
+
+    def average(term: Term) -> PerRow:
+        totals = block.fold(term, Monoid.sum(code))
+        return block.update(totals, lambda total: total / code.field("length").to(F32))
+
+    def squares_about_mean(at: Place) -> Value:
+        distance = at.load(means) - block.read(mean, at)
+        return at.load(squares) + at.load(counts) * distance * distance
+
+    mean = average(lambda at: at.load(counts) * at.load(means))
+    variance = average(squares_about_mean)
+    for at in block.abreast.places():
+        for tensor, numbers in zip(results, (mean, variance), strict=True):
+            at.store(tensor, numbers.load(at.step))
+
+
+def _places_of_piece(block: Block, axis: int) -> Iterator[Place]:
+    """Where a block's results go, in a tensor that has one for each piece along `axis`."""
+    piece = block.code.index(block.origin[axis]) // block.code.field(f"box{axis}")
+    first = [piece if d == axis else i for d, i in enumerate(block.origin)]
+    return replace(block.abreast, first=first).places()
 
 
 def _totals(block: Block, problem: Reduction, partials: Tensor | None = None) -> PerRow:

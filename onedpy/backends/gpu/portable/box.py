@@ -21,6 +21,7 @@ from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.problem import Elementwise
 
 VECTOR_BITS = 128
+LINE_BYTES = 128
 RUN_BYTES = 512
 """Neighbouring threads cover this much contiguous memory, in both src and dst."""
 

@@ -6,6 +6,7 @@ import math
 
 from onedpy.backends.gpu.device import KernelDevice
 from onedpy.backends.gpu.portable.box import (
+    LINE_BYTES,
     RUN_BYTES,
     Box,
     IndexBit,
@@ -33,6 +34,7 @@ LONG_EPILOGUE_BOX_BITS = 3
 LONG_EPILOGUE = 6
 """An epilogue of so many stages counts as long."""
 WARP_BITS = 5
+SHARING_BITS = 2
 SCALAR_BOX_BITS = 2
 """Where no access can be vectorised, a thread still needs several loads in flight."""
 
@@ -108,7 +110,22 @@ def _box_bits(problem: Elementwise) -> list[IndexBit]:
             bit for _, bit in bit_strides(problem.dst.desc, math.inf) if bit and bit.dim in fastest
         )
         bits += [bit for bit in later if bit.position >= WARP_BITS + len(bits)][:SCALAR_BOX_BITS]
-    return list(dict.fromkeys(bits))
+    return list(dict.fromkeys(bits + _bits_sharing_statistics(problem, bits)))
+
+
+def _bits_sharing_statistics(problem: Elementwise, box: list[IndexBit]) -> list[IndexBit]:
+    """More pixels for a box, which share the loads and the root that each channel needs."""
+    norm, dst = next(iter(problem.stages), None), problem.dst.desc
+    if not (isinstance(norm, epilogue.NormalizeStage) and norm.is_per_channel):
+        return []
+    room = SHORT_EPILOGUE_BOX_BITS - len(box) if len(problem.stages) <= LONG_EPILOGUE else 0
+    bits = [
+        bit
+        for stride, bit in bit_strides(dst, math.inf)
+        if bit and bit not in box and not norm.variance.varies(bit.dim)
+        if dst.dtype.nbytes(stride) >= LINE_BYTES and dst.dims[bit.dim] % (2 << bit.position) == 0
+    ]
+    return bits[: max(min(room, SHARING_BITS), 0)]
 
 
 def _lane_bits(problem: Elementwise, box: list[IndexBit]) -> list[IndexBit]:

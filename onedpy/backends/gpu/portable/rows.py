@@ -10,8 +10,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from onedpy.backends.gpu.device import KernelDevice
-from onedpy.backends.gpu.portable import dynamic
-from onedpy.backends.gpu.portable.box import Box, IndexBit, run_bits, vector
+from onedpy.backends.gpu.portable import dynamic, image_norm
+from onedpy.backends.gpu.portable.box import LINE_BYTES, Box, IndexBit, run_bits, vector
 from onedpy.backends.gpu.portable.builder import (
     THREADS,
     KernelBuilder,
@@ -29,7 +29,7 @@ from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives import epilogue
 from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.problem import Elementwise
-from onedpy.primitives.rows import Norm, Reduction, Rows, Softmax
+from onedpy.primitives.rows import ImageNorm, Norm, Reduction, Rows, Softmax
 
 BOXES_PER_THREAD = 2
 """A row gets enough threads, up to a block's, for each to have so many boxes."""
@@ -42,6 +42,8 @@ MIN_COLUMN_RUN = 16
 BUSY_THREADS = 1 << 17
 """Long rows are split into parts until there are so many threads."""
 MAX_PARTS_PER_THREAD = 128
+LEAST_IMAGE = 1 << 16
+"""An image norm of fewer elements takes one launch, even if its reads do not coalesce."""
 SUMMARY_BYTES = 24
 """The size of the largest summary, which is three doubles."""
 
@@ -114,6 +116,14 @@ def _least_multiple(step: int, count: int) -> int:
     return next(n for n in itertools.count(1) if count <= n * step)
 
 
+def _prefers_slabs(problem: ImageNorm, tiling: RowTiling) -> bool:
+    _, groups, size, _ = problem.src.desc.dims
+    elements = problem.length * (groups if problem.batch_invariant else problem.count)
+    has_short_runs = problem.src.dtype.nbytes(size) < LINE_BYTES
+    is_scattered = elements >= LEAST_IMAGE and has_short_runs and problem.interleaved
+    return bool(is_scattered) or not tiling.is_cached
+
+
 class GenericRows(Generated[Rows]):
     def writes_dst(self, problem: Rows) -> bool:
         if isinstance(problem, Reduction):
@@ -121,6 +131,8 @@ class GenericRows(Generated[Rows]):
         dst, tiling = problem.dst.desc, RowTiling.of(problem, self.device.max_cluster)
         if dst.is_empty or any(output.desc.is_padded for output in problem.outputs):
             return False
+        if isinstance(problem, ImageNorm):
+            return super().writes_dst(problem)
         has_whole_bytes = dst.dtype.bits >= 8 or any(b in tiling.bits for b in vector(dst)[:1])
         return has_whole_bytes and (not problem.dynamic or bool(tiling.threads_per_scale(problem)))
 
@@ -131,6 +143,10 @@ class GenericRows(Generated[Rows]):
             first = self.kernels(replace(problem, residual_dst=plain), scratch)
             return [*first, *dispatch(self.device, pad, scratch.nested("residual"))]
         tiling = RowTiling.of(problem, self.device.max_cluster)
+        if isinstance(problem, ImageNorm):
+            buffers = image_norm.Buffers.book(problem, scratch)
+            if _prefers_slabs(problem, tiling):
+                return image_norm.image_norm(self.device, problem, buffers)
         is_split = tiling.parts > 1 and not tiling.is_cached
         count = problem.count * tiling.parts if is_split else 0
         if self.declared.src.desc.is_runtime:
@@ -179,7 +195,7 @@ class _RowKernel:
             "MERGES_PARTS": int(phase is Phase.MERGES_PARTS),
             "REDUCES": int(isinstance(problem, Reduction)),
         }
-        self.headers = ["reduce.h", f"{problem.kind}.h"]
+        self.headers = ["reduce.h", f"{problem.kind}.h", *image_norm.headers(problem)]
 
     def build(self, summaries: Operand) -> Kernel:
         builder, problem, tiling = self.builder, self.problem, self.tiling
