@@ -75,17 +75,35 @@ def test_quantized_layer(engine):
     assert 0 < error < FORMATS["bf16"].epsilon / 2
 
 
+def pretrained(name, variable):
+    """The variable may name a folder that holds the model, for a machine with no network."""
+    hub = pytest.importorskip("huggingface_hub")
+    if variable not in os.environ:
+        try:
+            hub.hf_hub_download(name, "config.json")
+        except OSError as error:
+            pytest.skip(f"{name} cannot be fetched: {error}")
+    return os.environ.get(variable, name)
+
+
+@pytest.mark.engines("cpu", "cuda")
+def test_resnet(engine):
+    pytest.importorskip("skimage")
+    model = pretrained("microsoft/resnet-50", "RESNET_DIR")
+    output = run_example("resnet", f"--model={model}", f"--engine={engine.kind}")
+    cosines, classes = zip(
+        *re.findall(r"^(\d\.\d{4})  \w+: (.*)", output, re.MULTILINE), strict=True
+    )
+    assert classes == ("Egyptian cat", "espresso", "missile", "tripod")
+    assert all(0.98 <= float(cosine) <= 1 for cosine in cosines)
+
+
 @pytest.mark.engines("cpu", "cuda")
 def test_minilm(engine):
-    """MINILM_DIR names a folder that holds the model, for a machine with no network."""
-    torch, hub = pytest.importorskip("torch"), pytest.importorskip("huggingface_hub")
+    torch = pytest.importorskip("torch")
     if engine.kind == "cuda" and not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
-    if not (model := os.environ.get("MINILM_DIR")):
-        try:
-            hub.hf_hub_download(model := MINILM, "config.json")
-        except OSError as error:
-            pytest.skip(f"{MINILM} cannot be fetched: {error}")
+    model = pretrained(MINILM, "MINILM_DIR")
     output = run_example("minilm", model, f"--engine={engine.kind}")
     cosines = [float(text) for text in re.findall(r"^(\d\.\d{4}) ", output, re.MULTILINE)]
     assert len(cosines) == 8

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import numbers
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -27,7 +26,7 @@ _OTHER_NAMES = {"silu": "swish", "sigmoid": "logistic"}
 
 def _real(what: str, value: object) -> float:
     with contextlib.suppress(OverflowError):
-        if isinstance(value, numbers.Real) and not math.isnan(value):
+        if isinstance(value, numbers.Real) and value == value:  # Dynamo cannot always trace isnan.
             return float(value)
     raise InvalidArgument(f"{what} must be a real number, not {value!r}")
 

@@ -4,6 +4,7 @@ import pytest
 
 pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
 
+from onedpy.backends.gpu.convolution.lowering import Loading
 from onedpy.backends.nvidia import nvrtc
 from onedpy.backends.nvidia.gemm.launch import Gemm
 from tests.nvidia.cards import CARDS, PLANNER, convolution_variants, schedule
@@ -41,6 +42,13 @@ IMPLICIT = {
     "view": (EXACT.but(layouts=(Gaps("acdb", 16), "any", Gaps("acdb", 8))), "2x64x6x5:8x64x3x3"),
     "odd_channels": (EXACT, "2x70x6x5:9x70x3x3"),
     "channels_first": (HALVES.but(layouts=None), "2x64x6x5:8x64x3x3"),
+    "three_channels": (INT8.but(strides=2, padding=3), "2x3x21x23:64x3x7x7"),
+    "rows_of_two_atoms": (HALVES.but(layouts=None, padding=(1, (4, -1))), "2x12x5x17:8x12x2x5"),
+    "narrow_1d": (EXACT.but(layouts=None, strides=9, padding=0, dilation=1), "3x16x70:8x16x8"),
+    "narrow_zero_points": (
+        EXACT.but(types="u8:u8:s32", dilation=1, zero_points=SRC_ZERO | WEIGHTS_ZEROS),
+        "2x5x9x10:24x5x3x3",
+    ),
     "one_pixel": (HALVES, "1x64x1x1:8x64x3x3"),
 }
 implicit = pytest.mark.parametrize(("case", "shape"), IMPLICIT.values(), ids=list(IMPLICIT))
@@ -52,7 +60,7 @@ def steps(card, case, shape):
 
 @implicit
 @pytest.mark.parametrize("card", ["h100", "a100"])
-def test_no_kernel_unfolds(card, case, shape):
+def test_the_gemm_reads_the_windows_itself(card, case, shape):
     gemms = [step for step in steps(card, case, shape) if isinstance(step, Gemm)]
     assert gemms and all(gemm.source.problem.unfolding for gemm in gemms)
 
@@ -68,19 +76,18 @@ def test_a_fused_layer_is_one_kernel_that_does_not_spill(no_spills, card, case):
 @pytest.mark.parametrize(
     ("case", "shape"),
     [
-        (HALVES, "1x3x32x32:64x3x7x7"),
+        (HALVES, "1x1x32x32:64x1x7x7"),
         (HALVES.but(strides=9), "1x64x32x32:64x64x3x3"),
         (HALVES.but(padding=129), "1x64x8x8:64x64x3x3"),
         (HALVES.but(dilation=128, padding=100), "1x64x64x64:64x64x3x3"),
     ],
 )
 def test_what_tma_cannot_load_is_unfolded(case, shape):
-    kernels = (getattr(step, "source", None) for step in steps("h100", case, shape))
-    assert "unfold" in (getattr(source, "name", "") for source in kernels)
+    assert case.pd(PLANNER, shape).resolved.implementation.form.loading is Loading.UNFOLDED
 
 
 def test_scratch_never_shrinks_as_the_batch_grows():
-    for case, shape in (INT8, "{}x3x60x60:64x3x7x7"), IMPLICIT["zero_point"]:
+    for case, shape in (INT8, "1x1x160x160:64x1x7x7"), IMPLICIT["zero_point"]:
         shape = "{}" + shape[shape.index("x") :]
         batches = 1, 2, 3, 50, 64, 65, 200
         sizes = [

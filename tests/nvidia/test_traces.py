@@ -12,9 +12,10 @@ from onedpy.execution.primitive import Primitive
 from onedpy.runtime.launch import NativeFunction
 from tests.nvidia.cards import CARDS, PLANNER
 from tests.nvidia.cases import BLOCKED, BLOCKS, EXPERTS, LAYERS, W4A16, W8A8
-from tests.support import Attention, LayerNorm, Matmul, Param, Reorder, Softmax
+from tests.support import Attention, Convolution, LayerNorm, Matmul, Param, Reorder, Softmax
 
 EXTENTS = (*range(1, 70, 3), *range(70, 5000, 131), 100_000)
+CONVOLUTION = Convolution("u8:s8:bf16", "acdb:any:acdb", bias="f32", padding=1)
 ROWS = Reorder("bf16:s8", scales={"dst": Param(0, dynamic=True)}, runtime="a")
 
 
@@ -56,6 +57,8 @@ def binding(primitive, case, shape):
         (Attention("bf16:bf16:bf16:bf16", runtime="QK", causal=True), "1x32x{0}x128:8x{0}", 20),
         (Attention("f32:f32:f32:f32", runtime="K"), "1x32x1x128:8x{}", 8),
         (LayerNorm("bf16:bf16", runtime="a"), "{}x4096", 4),
+        (CONVOLUTION.but(runtime="N"), "{}x64x14x14:128x64x3x3", 24),
+        (CONVOLUTION.but(runtime="NI"), "2x3x9x{}:64x3x3x3", 32),
         (Softmax("bf16:bf16", runtime="a"), "{}x128256", 4),
     ],
 )

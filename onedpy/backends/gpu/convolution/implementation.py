@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 from onedpy.backends.gpu.convolution import matrices
 from onedpy.backends.gpu.convolution.lowering import Form, Loading, Lowering
-from onedpy.backends.gpu.convolution.unfold import unfold
+from onedpy.backends.gpu.convolution.unfold import Sweep, unfold
 from onedpy.backends.gpu.device import KernelDevice
 from onedpy.backends.gpu.portable import windows
 from onedpy.execution.implementation import Implementation, Rank, Relocated, Step, require, schedule
@@ -17,13 +17,15 @@ from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.layout import RUNTIME, round_up
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives.filters import Convolution
-from onedpy.primitives.geometry import Window, channels_last
+from onedpy.primitives.geometry import Slide, Window, channels_last
 from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.problem import Matmul
 from onedpy.symbolic import largest, smallest
 
-MAX_CHANNEL_PADDING = 4
+MAX_CHANNEL_PADDING = 6
 """If padding would make a tap more than so many times as long, unfolding costs less."""
+MAX_ROW_WISE_CHUNKS = 2
+"""Pixels of up to so many chunks are loaded a row of the window at a time, which repays a copy."""
 
 
 class UnfoldingMatmul(ABC):
@@ -48,10 +50,10 @@ class GemmConvolution(Implementation[KernelDevice, Convolution]):
         super().__init__(device, declared)
         _require_plain_sums(declared)
         src, weights = declared.inputs
-        loading, channels = self._loading()
-        is_padded = channels != declared.group_inputs
+        loading, channels, row_taps = self._loading()
+        is_padded = (channels, row_taps) != (declared.group_inputs, declared.window[-1].taps)
         has_borders = declared.skips_taps or bool(is_padded and weights.zero_points)
-        self.form = Form(loading, channels, bool(src.zero_points) and has_borders)
+        self.form = Form(loading, channels, row_taps, bool(src.zero_points) and has_borders)
         largest_sum = declared.k * src.dtype.magnitude * weights.largest_centred
         require(
             not self.form.corrects_each_pixel or largest_sum < 2**31, "a sum could overflow s32"
@@ -59,7 +61,7 @@ class GemmConvolution(Implementation[KernelDevice, Convolution]):
 
     def layout(self, operand: Operand) -> MemoryDesc:
         if operand == self.declared.weights.data:
-            return matrices.weights_layout(operand.dims, operand.dtype, self.form.channels)
+            return self.form.weights_layout(operand)
         return channels_last(operand.dims, operand.dtype)
 
     def rank(self, problem: Convolution) -> Rank:
@@ -90,23 +92,27 @@ class GemmConvolution(Implementation[KernelDevice, Convolution]):
         variant.pinned, variant.variant = matmul, matmul.variant
         return variant
 
-    def _loading(self) -> tuple[Loading, int]:
-        """How the matmul comes by its src, and the channels that each tap then has."""
-        declared, dtype = self.declared, self.declared.src.dtype
-        channels, matmul = declared.group_inputs, self.matmul_class(self.device, self._probe())
+    def _loading(self) -> tuple[Loading, int, int]:
+        """How the matmul comes by its src, with the channels of a tap and the taps of a row."""
+        declared, matmul = self.declared, self.matmul_class(self.device, self._probe())
+        channels, (*outer, last) = declared.group_inputs, declared.window
         if declared.window.is_pointwise:
-            return Loading.POINTWISE, channels
-        is_forward = not declared.transposed
-        if (
-            is_forward
-            and isinstance(matmul, UnfoldingMatmul)
-            and matmul.can_unfold(declared.window)
-        ):
-            padded = round_up(channels, matmul.tap_bytes * 8 // dtype.bits)
-            # A group's padding would be the next group's channels, and NaN times 0 is NaN.
-            if padded <= channels * (MAX_CHANNEL_PADDING if declared.groups == 1 else 1):
-                return Loading.IMPLICIT, padded
-        return Loading.UNFOLDED, channels
+            return Loading.POINTWISE, channels, 1
+        if declared.transposed or not isinstance(matmul, UnfoldingMatmul):
+            return Loading.UNFOLDED, channels, last.taps
+
+        bits = declared.src.dtype.bits
+        chunk, unit = matrices.CHUNK_BITS // bits, matmul.tap_bytes * 8 // bits
+        # A group's padding would be the next group's channels, and NaN times 0 is NaN.
+        longest = channels * (MAX_CHANNEL_PADDING if declared.groups == 1 else 1)
+        pixel, tap = round_up(channels, chunk), round_up(channels, unit)
+        is_narrow = pixel < tap and pixel <= min(MAX_ROW_WISE_CHUNKS * chunk, longest)
+        has_rows = declared.groups == 1 and last.dilation == 1 and last.taps > 1
+        if is_narrow and has_rows and matmul.can_unfold(Window([*outer, Slide(1)])):
+            return Loading.ROW_WISE, pixel, round_up(last.taps, unit // pixel)
+        if tap <= longest and matmul.can_unfold(declared.window):
+            return Loading.IMPLICIT, tap, last.taps
+        return Loading.UNFOLDED, channels, last.taps
 
     def _probe(self) -> Matmul:
         """A matmul of the convolution's types, which the matmul declines if it declines those."""
@@ -151,7 +157,7 @@ class GemmConvolution(Implementation[KernelDevice, Convolution]):
                 skipped = operand.dtype.nbytes(first * operand.desc.axes[-2].stride)
                 places[operand.name] = operand.name, skipped
             rows = smallest(piece, whole.m - first)
-            steps.append(unfold(self.device, problem, whole.src.data, first, rows))
+            steps.append(unfold(self.device, Sweep.of(problem), whole.src.data, first, rows))
             steps += (Relocated(step, places) for step in inner)
             first += piece
         return steps

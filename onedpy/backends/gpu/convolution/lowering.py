@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from enum import Enum, auto
 from typing import NamedTuple
 
 from onedpy.backends.gpu.convolution import matrices
+from onedpy.backends.gpu.convolution.unfold import Sweep, unfold
+from onedpy.backends.gpu.device import KernelDevice
 from onedpy.execution.implementation import Step, dispatch
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
@@ -15,14 +18,11 @@ from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives import epilogue
 from onedpy.primitives.epilogue import Correction, EltwiseStage, Stage
 from onedpy.primitives.filters import Convolution
-from onedpy.primitives.geometry import channels_last
+from onedpy.primitives.geometry import Slide, Window, channels_last
 from onedpy.primitives.operand import Operand, Quantized, mapped
 from onedpy.primitives.problem import Arithmetic, Elementwise, Matmul, Problem, Unfolding
-from onedpy.runtime.device import Device
 from onedpy.symbolic import smallest
 
-CHUNK_BITS = 128
-"""A kernel reads windows from an image whose pixels are made of aligned chunks of this size."""
 PIECE_BYTES = 32 << 20
 """So much is unfolded at a time, which is little enough to be read back from a large L2."""
 PIECE_STEP = 256
@@ -41,6 +41,8 @@ class Loading(Enum):
     """The image's pixels are those rows."""
     IMPLICIT = auto()
     """The matmul's kernel reads each window from the image."""
+    ROW_WISE = auto()
+    """Likewise, but from a padded copy, in which a window's whole row serves as one tap."""
     UNFOLDED = auto()
     """A kernel of its own copies the windows to scratch, a piece at a time."""
 
@@ -51,15 +53,20 @@ class Form(NamedTuple):
     loading: Loading
     channels: int
     """The length of one tap along K. It may be more than a group's channels."""
+    row_taps: int
+    """The taps that K has for each row of the window. They may likewise be more than it has."""
     corrects_each_pixel: bool
     """Whether src's zero point multiplies other sums of the weights at the image's borders."""
+
+    def weights_layout(self, weights: Operand) -> MemoryDesc:
+        return matrices.weights_layout(weights.dims, weights.dtype, self.channels, self.row_taps)
 
 
 class Lowering:
     """`matmul` covers all the pixels. An unfolded src holds only `piece` of its rows at a time."""
 
     def __init__(
-        self, device: Device, problem: Convolution, form: Form, scratch: Scratchpad
+        self, device: KernelDevice, problem: Convolution, form: Form, scratch: Scratchpad
     ) -> None:
         self._device, self._problem, self._form, self._scratch = device, problem, form, scratch
         self.before: list[Step] = []
@@ -72,7 +79,7 @@ class Lowering:
         if form.corrects_each_pixel:
             sums = self._weights_sums(replace(problem.weights, data=weights))
             src_zeros, correction = None, Correction(0, None, sums, src_zeros)
-        fused = self._fused_part(correction)
+        fused = self._fused_part(None if unfolding else correction)
         weights_zeros = problem.weights.zero_points
         by_channel = weights_zeros and weights_zeros.take([1, 0, *range(2, weights.desc.rank)])
         self.matmul = Matmul(
@@ -91,13 +98,13 @@ class Lowering:
 
     def _weights(self) -> Operand:
         weights = self._problem.weights.data
-        layout = matrices.weights_layout(weights.dims, weights.dtype, self._form.channels)
+        layout = self._form.weights_layout(weights)
         if weights.desc == layout:
             return Operand(weights.name, layout)
         return self._copied(weights, layout)
 
     def _src(self) -> tuple[Operand, Unfolding | None]:
-        problem, (loading, channels, _) = self._problem, self._form
+        problem, (loading, channels, row_taps, _) = self._problem, self._form
         image, groups = problem.src.data, problem.groups
         if loading is Loading.POINTWISE:
             if not matrices.as_rows(image, groups):
@@ -105,20 +112,40 @@ class Lowering:
             rows = matrices.as_rows(image, groups)
             assert rows
             return rows, None
-        dims = groups, self.piece, problem.window.taps * channels
-        if loading is Loading.IMPLICIT:
-            image = self._in_chunks(image)
-            unread = matrices.matrices(image.name, dims, image.dtype, (0, 0, 1))
-            return unread, Unfolding(image, problem.window, channels)
+        dims = groups, self.piece, math.prod(problem.window.kernel[:-1]) * row_taps * channels
+        if loading is not Loading.UNFOLDED:
+            if loading is Loading.ROW_WISE:
+                unfolding = self._row_wise(image)
+            else:
+                unfolding = Unfolding(self._in_chunks(image), problem.window, channels)
+            return matrices.matrices(unfolding.image.name, dims, image.dtype, (0, 0, 1)), unfolding
         pitch = matrices.row_pitch(dims[-1], image.dtype)
         most = PIECE_BYTES // image.dtype.nbytes(groups * pitch * PIECE_STEP) or 1
         self.piece = smallest(self.piece, most * PIECE_STEP)
         name = self._scratch.book("windows", image.dtype.nbytes(groups * self.piece * pitch))
         return matrices.matrices(name, dims, image.dtype, (self.piece * pitch, pitch, 1)), None
 
+    def _row_wise(self, image: Operand) -> Unfolding:
+        """Pad the image's rows and channels, and view each window's row as the channels of a pixel.
+
+        Those pixels overlap in memory. The window that is left has one tap along the last dim.
+        """
+        problem, (_, channels, row_taps, _) = self._problem, self._form
+        (*outer, last), (batch, _, *size) = problem.window, image.dims
+        padding = Window([*[Slide(1)] * len(outer), Slide(1, before=last.before, after=last.after)])
+        padded = padding.outputs(tuple(size))
+        copy = self._book(image.name, (batch, channels, *padded), image.dtype)
+        rows = matrices.pixels(copy.dims)
+        pixels = matrices.matrices(copy.name, (1, rows, channels), copy.dtype, (0, channels, 1))
+        self.before.append(unfold(self._device, Sweep(image, padding, padded), pixels, 0, rows))
+        dims = batch, last.taps * channels, *size[:-1], problem.dst.desc.dims[-1]
+        strides = *(axis.stride for axis in copy.desc.axes[:-1]), last.stride * channels
+        view = Operand(copy.name, MemoryDesc(dims, copy.dtype, strides=strides))
+        return Unfolding(view, Window([*outer, Slide(1)]), row_taps * channels)
+
     def _in_chunks(self, image: Operand) -> Operand:
         """The image with its channels last, in whole chunks: itself, or a copy with zeros added."""
-        chunk, (batch, channels, *spatial) = CHUNK_BITS // image.dtype.bits, image.dims
+        chunk, (batch, channels, *spatial) = matrices.CHUNK_BITS // image.dtype.bits, image.dims
         strides = image.desc.strides
         if strides and strides[1] == 1 and channels % chunk == 0:
             outer = (strides[d] for d in range(len(strides)) if d != 1 and image.varies(d))
@@ -164,8 +191,6 @@ class Lowering:
     def _fused_part(self, correction: Correction | None) -> Problem:
         """As much of the epilogue as has matrices for operands. A pass after it does the rest."""
         problem, dst = self._problem, self._problem.dst
-        if self._form.loading is Loading.IMPLICIT:
-            correction = None
         count = 0 if correction else self._fusable(problem.stages)
         quantization = () if problem.dynamic else epilogue.quantization(dst)
         fuses_all = count == len(problem.stages) and self._fusable(quantization) == len(
@@ -207,8 +232,7 @@ class Lowering:
         return Operand.book(self._scratch, name, channels_last(dims, dtype))
 
     def _copied(self, operand: Operand, layout: MemoryDesc) -> Operand:
-        name = operand.name
-        copy = Operand.book(self._scratch, name, layout)
+        copy = Operand.book(self._scratch, operand.name, layout)
         reorder = Elementwise(src=Quantized(operand), dst=Quantized(copy))
-        self.before += dispatch(self._device, reorder, self._scratch.nested(name))
+        self.before += dispatch(self._device, reorder, self._scratch.nested(operand.name))
         return copy

@@ -11,11 +11,13 @@ from dataclasses import replace
 
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
-from onedpy.memory.layout import Axis, Factor, merged, round_up
+from onedpy.memory.layout import Axis, Factor, Tag, merged, round_up
 from onedpy.primitives.geometry import Shape, channels_last
 from onedpy.primitives.operand import Operand, mapped
 from onedpy.primitives.problem import Matmul
 
+CHUNK_BITS = 128
+"""A kernel reads windows from an image whose pixels are made of aligned chunks of this size."""
 ROW_ALIGNMENT_BITS = 256
 """Rows that start at multiples of this are read in place, and fastest, by every matmul."""
 
@@ -53,8 +55,11 @@ def as_rows(image: Operand, groups: int) -> Operand | None:
     return found if found and found.has_plain_rows and found.dims[1] == pixels(image.dims) else None
 
 
-def weights_layout(dims: Shape, dtype: DataType, channels: int) -> MemoryDesc:
-    """Weights in which each tap has so many channels, of which those beyond `dims` are zeros."""
+def weights_layout(dims: Shape, dtype: DataType, channels: int, row_taps: int) -> MemoryDesc:
+    """Weights with zeros up to so many channels for each tap, and so many taps for each row."""
+    if row_taps != dims[-1]:
+        blocks = (), (Factor(channels, 1),), *[()] * (len(dims) - 3), (Factor(row_taps, channels),)
+        return MemoryDesc(dims, dtype, Tag((0, *range(2, len(dims)), 1), blocks))
     dense, k = channels_last(dims, dtype, channels), channels * math.prod(dims[2:])
     if not dense.strides or k == row_pitch(k, dtype):
         return dense

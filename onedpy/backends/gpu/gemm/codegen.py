@@ -59,6 +59,7 @@ class EpiloguePrinter:
         members = []
         tile_loads: list[str] = []
         row_loads: list[str] = []
+        prefetches: list[str] = []
         for i, accessor in enumerate(self._arguments.epilogue_operands):
             operand = accessor.operand
             by_row, by_column = (epilogue.patterns.varies(operand, axis) for axis in (-2, -1))
@@ -69,6 +70,9 @@ class EpiloguePrinter:
             (row_loads if by_row else tile_loads).append(
                 f"  operands.x{i}.load({accessor.pointer}, tile, row, pass, args.n, {offset});\n"
             )
+            if all(flags) and self._problem.has_pixels:
+                place = f"u64({accessor.offset('m', 'n')}) * {operand.dtype.bits // 8}"
+                prefetches.append(f"  PREFETCH({accessor.pointer} + {place});\n")
         dtype = dst.operand.dtype
         return f"""
 typedef {self._real} Real;
@@ -80,6 +84,8 @@ FUNCTION void load_row_operands(const Args& args, const Tile& tile, u32 row, int
                                 Operands& operands) {{
   const int batch = tile.batch;
 {"".join(row_loads)}}}
+FUNCTION void prefetch_row_operands(const Args& args, int batch, u32 m, u32 n) {{
+{"".join(prefetches)}}}
 FUNCTION Real evaluate(const Args& args, const Operands& operands, int pass, int i, Accum accum,
                        Accum row_sum, Accum column_sum) {{
   Real x = {self._corrected_accumulator()};

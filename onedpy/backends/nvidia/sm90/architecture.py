@@ -39,10 +39,8 @@ class Hopper(NvidiaArchitecture):
             found += [two(256, multicast=n, variable_m=True) for n in (1, 2)]
         if mainloop.dst_group > self.warpgroup_tile_n:
             return dict.fromkeys(replace(t, warpgroups=2, blocks_per_sm=1) for t in found)
-        if mainloop.has_pixels:
-            found += [one(64, blocks_per_sm=n) for n in (2, 3)]
-            found += [one(128, blocks_per_sm=2), two(64, blocks_per_sm=2), two(128, blocks_per_sm=2)]
-            found += [one(256), two(128, multicast=2), one(64, split_k=4), one(128, multicast=2), one(32, blocks_per_sm=3)]
+        if mainloop.has_pixels:  # With few channels, a tile is tall or shares its SM.
+            found += [one(256), one(128, blocks_per_sm=2), one(64, blocks_per_sm=3)]
         if mainloop.widens:
             found += [one(64, blocks_per_sm=2)]
         if is_mixed:

@@ -132,6 +132,16 @@ FUNCTION void load_first_operands(const Args& args, const Tile& tile, Operands& 
   load_subtile_operands(args, tile, 0, operands);
 }
 
+// A convolution's K may be too short to hide the loads of a residual, so they start a tile ahead.
+FUNCTION void prefetch_operands(const Args& args, const Tile& tile) {
+#pragma unroll
+  for (int first = 0; first < WARPGROUP_M; first += WARPGROUP_SIZE) {
+    const int row = tile.row + first + threadIdx.x % WARPGROUP_SIZE;
+    if (row < tile.row_end && tile.column < args.n)
+      prefetch_row_operands(args, tile.batch, row, tile.column);
+  }
+}
+
 FUNCTION void store_pass(const Args& args, const Tile& tile, int subtile, int pass, int warpgroup,
                          const Operands& operands) {
   const int first_slice = K_SLICES > 1 ? warpgroup_tile_of(warpgroup) * K_SLICES : warpgroup;

@@ -54,6 +54,7 @@ FUNCTION void consume(const Args& args, int warpgroup, Pipeline pipeline) {
     load_first_operands(args, tile, operands);
     mainloop(args, tile, warpgroup, pipeline, accum, started);
     more = scheduler.next(next);
+    if (more) prefetch_operands(args, next);
     const int subtiles = subtile_count(tile);
     // Interleaved passes are slower, so they pay only if there are enough k-tiles to hide them.
     const bool overlaps =
@@ -90,6 +91,7 @@ FUNCTION void consume(const Args& args, int warpgroup, Pipeline pipeline) {
     Operands operands;
     prefetch_scales(args, tile, tile.k_tile);
     await_previous_grid();
+    prefetch_operands(args, tile);
     if (PRELOAD_OPERANDS) load_first_operands(args, tile, operands);
     fence_operand(accum.at);
     mainloop(args, tile, warpgroup, pipeline, accum);
