@@ -5,7 +5,7 @@ import pytest
 
 import onedpy as od
 from onedpy.backends.gpu.convolution import lowering
-from tests.support import Binary, Convolution, Eltwise, Param, Sum, Trial, check, named
+from tests.support import Binary, Convolution, Eltwise, Param, Sum, Trial, check, check_parts, named
 
 MD = od.MemoryDesc
 LAST = "acdb:any:acdb"
@@ -98,6 +98,15 @@ def test_a_group_never_reads_its_neighbours_nan(engine):
 def test_without_channels_the_bias_remains(engine):
     case = Convolution("f32:f32:f32", bias="f32")
     check(engine, case, "1x0x4:2x0x3", data={"bias": [5, 6]}, expect=[[[5, 5], [6, 6]]])
+
+
+def test_batch_invariant_gives_an_image_the_same_bits_alone(engine):
+    case = Convolution(
+        "bf16:bf16:f32", LAST, padding=1, runtime="N", options={"batch_invariant": True}
+    )
+    case = case.but(scales={"src": Param(0)}, post_ops=[Eltwise("swish")])
+    second = dict.fromkeys(("src", "src_scales", "dst"), slice(1, 2))
+    check_parts(engine, case, "9x64x6x6:16x64x3x3", {"1x64x6x6:16x64x3x3": second})
 
 
 def test_a_recording_replays(engine, stream):

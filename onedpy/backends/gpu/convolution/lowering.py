@@ -191,12 +191,14 @@ class Lowering:
     def _fused_part(self, correction: Correction | None) -> Problem:
         """As much of the epilogue as has matrices for operands. A pass after it does the rest."""
         problem, dst = self._problem, self._problem.dst
-        count = 0 if correction else self._fusable(problem.stages)
+        # What is a matrix depends on the batch, and a fused function may round in another way.
+        may_fuse = not (correction or problem.attr.batch_invariant)
+        count = self._fusable(problem.stages) if may_fuse else 0
         quantization = () if problem.dynamic else epilogue.quantization(dst)
         fuses_all = count == len(problem.stages) and self._fusable(quantization) == len(
             quantization
         )
-        if fuses_all and not correction:
+        if fuses_all and may_fuse:
             if matrices.as_rows(dst.data, problem.groups) and not problem.dynamic:
                 return problem
             order = channels_last(dst.desc.dims, dst.dtype).tag
