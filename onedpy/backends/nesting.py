@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from onedpy.execution.implementation import Decline, Implementation, Rank, Step, by_rank, schedule
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
-from onedpy.memory.layout import Tag
+from onedpy.memory.layout import RUNTIME, Tag
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.problem import Arithmetic, Elementwise, Problem
@@ -47,6 +47,11 @@ class Nesting(Implementation[Device, P]):
 
         return schedule(next(by_rank(candidates())), problem, scratch.nested(name))
 
+    def book_for_other_shapes(self, name: str, desc: MemoryDesc, scratch: Scratchpad) -> None:
+        """Book a copy that this shape does without, if a smaller one might have no views."""
+        if any(map(_depends_on_sizes, self.declared.operands)):
+            scratch.book(f"spare_{name}", desc.size)
+
     def read_as(
         self, view: View, tensor: Quantized, dtype: DataType, layout: Tag, scratch: Scratchpad
     ) -> tuple[Quantized, list[Step]]:
@@ -54,14 +59,16 @@ class Nesting(Implementation[Device, P]):
 
         If its scales or zero points have no view either, the copy is dequantised to `dtype`.
         """
+        name = tensor.data.name
         with contextlib.suppress(NoView):
-            return viewed(tensor, view), []
+            found = viewed(tensor, view)
+            self.book_for_other_shapes(name, MemoryDesc(tensor.desc.dims, dtype), scratch)
+            return found, []
         try:
             viewed((tensor.scales, tensor.zero_points), view)
             source, dtype = Quantized(tensor.data), tensor.dtype
         except NoView:
             source = tensor
-        name = tensor.data.name
         copy = Operand.book(scratch, name, MemoryDesc(tensor.desc.dims, dtype, layout))
         steps = self.nest(Elementwise(src=source, dst=Quantized(copy)), scratch, name)
         return viewed(
@@ -81,10 +88,12 @@ class Viewing(Nesting[P]):
         return EXACT_TYPES[problem.arithmetic] if problem.epilogue else problem.dst.dtype
 
     def schedule(self, problem: P, scratch: Scratchpad) -> Sequence[Step]:
-        if not problem.dst.desc.is_empty:
-            with contextlib.suppress(NoView):
-                return self.steps(problem, scratch)
         desc = MemoryDesc(problem.dst.desc.dims, self.result_type(problem))
+        if not desc.is_empty:
+            with contextlib.suppress(NoView):
+                steps = self.steps(problem, scratch)
+                self.book_for_other_shapes("result", desc, scratch)
+                return steps
         result = Quantized(Operand.book(scratch, "result", desc))
         bare = replace(problem, dst=result, stages=(), dynamic=False)
         first = () if desc.is_empty else self.steps(bare, scratch)
@@ -94,3 +103,12 @@ class Viewing(Nesting[P]):
 def epilogue_of(problem: Problem, src: Quantized) -> Elementwise:
     """The problem's epilogue, as a pass over these values."""
     return Elementwise(src=src, dst=problem.dst, stages=problem.stages, dynamic=problem.dynamic)
+
+
+def _depends_on_sizes(operand: Operand) -> bool:
+    """Whether runtime dims decide which views it has: by its strides, its blocks or its groups."""
+    desc = operand.desc
+    if desc.is_any or not desc.is_runtime:
+        return False
+    runtime = (d for d, extent in enumerate(desc.dims) if extent == RUNTIME)
+    return not desc.tag or any(desc.axes[d].blocks or operand.group(d) > 1 for d in runtime)

@@ -113,7 +113,8 @@ def inner_product_pd(
         attr: Scales and zero points of "src", "weights" and "dst", post-ops, and modes. A mask of 1
             gives each of the weights' OC a scale.
         bias_md: "bias", [OC], or any dims that broadcast against dst. It is not scaled.
-        impl: Try only the implementations whose name contains this text. They are the matmul's.
+        impl: Try only the implementations whose name contains this text. They are the matmul's,
+            unless src is copied.
 
     Raises:
         InvalidArgument: The dims, types or attributes do not fit together.
@@ -140,7 +141,8 @@ def _with_common_order(
     descs = dict(operation.given)
     src, weights = descs["src"], descs["weights"]
     model = next((d for d in (weights, src) if not d.is_any and RUNTIME not in d.dims[1:]), None)
-    order = order_of_terms(Operand("", model)) if model else [*range(2, src.rank), 1]
+    channels_last = [*range(2, src.rank), 1]
+    order = order_of_terms(Operand("", model)) if model else channels_last
     matrices = {}
     for name, desc in (("src", src), ("weights", weights)):
         matrices[name] = MemoryDesc(
@@ -153,7 +155,10 @@ def _with_common_order(
         with contextlib.suppress(InvalidArgument, Unimplemented):
             flat = InnerProductOperation(operation.attr, **descs | matrices)
             packed = describe(engine, flat, impl).desc("weights")
-            descs["weights"] = _unflattened(packed, weights.dims, order) or descs["weights"]
+            # Copying src into another order costs less than packing the weights at every call.
+            orders = [order] if impl else [order, channels_last]
+            found = (_unflattened(packed, weights.dims, each) for each in orders)
+            descs["weights"] = next(filter(None, found), descs["weights"])
     return InnerProductOperation(operation.attr, **descs)
 
 

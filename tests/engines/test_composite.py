@@ -141,6 +141,19 @@ def test_an_inner_product_gets_the_matmuls_kernel_and_packed_weights(engine, ima
     assert all(own == matmuls for own, matmuls in pairs)
 
 
+def test_weights_of_any_layout_suit_a_src_with_the_channels_first(cpu):
+    case = InnerProduct("s8:s8:s32", "abcd:any:ab", runtime="a")
+    Trial(cpu, case, "3x64x2x3:48").run(case.pd(cpu, "3x64x2x3:48"))
+
+
+def test_scratch_does_not_shrink_when_larger_sources_fill_whole_blocks(cpu):
+    desc = MD((2, RUNTIME), "f32", "aB8b")
+    pd = od.concat_pd(cpu, [desc, desc], desc, axis=1)
+    sources = (dict.fromkeys(("src", "src_1"), MD((2, n), "f32", "aB8b")) for n in (5, 8))
+    ragged, whole = (pd.desc("scratchpad", **actual).size for actual in sources)
+    assert 0 < ragged <= whole
+
+
 def test_a_recording_of_nested_problems_replays(engine, stream):
     trial = Trial(engine, Concat("bf16:bf16:bf16:bf16", runtime="ab"), "3x5:3x16:3x3")
     pd = trial.pd()
