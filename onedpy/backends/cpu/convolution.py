@@ -139,7 +139,7 @@ class ConvolutionBuilder:
             source = decoder.microkernel.element
             callees["epilogue"] = self._epilogue(source, PANEL_BYTES, unfolding.has_blank_row)
         if centres is not Centres.NEVER:
-            weights = self.fields.without_sizes(self.weights, 0, is_aligned=False)
+            weights: Any = self.fields.without_sizes(self.weights, 0, is_aligned=False)
             callees["centre"] = emit_centre, Centring(unfolding, weights.data, weights.zero_points)
             callees["centred_epilogue"] = self._epilogue(F64, TOTALS_PITCH, False)
 
@@ -170,7 +170,9 @@ class ConvolutionBuilder:
         distances = fields[f"reach{self.sliding.rank - 1}"], src.desc.axes[-2].stride
         is_adjacent = distances == (1, channels) and (is_few or channels == tap_length)
         fields["has_runs"] = int(is_uniform and is_adjacent)
-        return replace(unfolding, few_channels=channels * is_few)
+        is_copy = unfolding.keeps_bits and channels == tap_length
+        is_narrow = problem.groups > 1 and is_copy and channels < unfolding.lanes
+        return replace(unfolding, few_channels=channels * is_few, narrow_group=channels * is_narrow)
 
     def _may_read_in_place(self, unfolding: Unfolding) -> bool:
         """Whether a row is just what one pixel of src holds."""

@@ -44,7 +44,7 @@ def emit_centre(centring: Centring) -> Code:
             product = [code.constant(0, F64, LANES)]
             for channel in code.loop(0, channels, carry=product):
                 zero = zero_points.load_one(code, [*origin, group * channels + channel], I64)
-                index = [first_column + column, channel, *tap.index]
+                index = [first_column + column, channel, *tap.coordinates]
                 weights = centring.weights.load(code, index, columns - column, F64)
                 excess = zero - unfolding.representable(zero)
                 product[0] += (weights - weights_zero) * excess.to(F64)

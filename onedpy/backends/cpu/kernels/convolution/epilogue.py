@@ -13,7 +13,7 @@ from onedpy.backends.cpu.kernels import formats
 from onedpy.backends.cpu.kernels.convolution.sweep import Sliding
 from onedpy.backends.cpu.kernels.panels import PANEL, WORD
 from onedpy.backends.cpu.kernels.rows import EpilogueKernel
-from onedpy.backends.cpu.kernels.tensor import LANES, Access, Dim, Tail, Tensor
+from onedpy.backends.cpu.kernels.tensor import LANES, Access, Dim, Tail, Tensor, moved
 from onedpy.backends.cpu.kernels.vector_math import VectorMath
 from onedpy.jit.code import F64, I64, POINTER, Code, Index, Value, vector
 from onedpy.primitives import epilogue
@@ -41,22 +41,22 @@ def emit_epilogue(finishing: PixelEpilogue) -> Code:
         def sums_of(row: Value) -> Value:
             return sums.at(row * kernel.pitch + column * width).load(vector(kernel.source, LANES))
 
-        def load(tensor: Any) -> Value:
+        def load(tensor: Any) -> Any:
             if tensor in scalars:
                 return scalars[tensor]
             return lines[tensor].load(code, index, count, kernel.element)
 
-        index = [*origin[1:], first_column + column]
+        index = moved(origin, -1, first_column + column)
         value = sums_of(row) - sums_of(rows) if finishing.subtracts_blank_row else sums_of(row)
         value = epilogue.apply(kernel.stages, VectorMath(code), value.to(kernel.element), load)
         lines[kernel.dst].store_bits(code, index, count, formats.encode(value, kernel.dst.dtype))
 
     for row in code.loop(0, rows):
-        pixel = [*sliding.pixel(table, row), 0]
+        pixel: list[Index] = [*sliding.pixel(table, row), 0]
         own = {t: t.pinned(code, pixel) for t in (*operands, kernel.dst) if t not in shared}
         for column in code.loop(0, columns & -LANES, LANES):
             for line in own.values():
-                line.prefetch(code, [*origin[1:], first_column + column + PANEL])
+                line.prefetch(code, moved(origin, -1, first_column + column + PANEL))
             finish(shared | own, row, column, LANES)
         with code.when(columns % LANES != 0):
             finish(shared | own, row, columns & -LANES, Tail.of(columns))

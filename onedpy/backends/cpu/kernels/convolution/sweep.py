@@ -107,7 +107,7 @@ class Tap(NamedTuple):
 
     ordinal: Value  # It is its number within the phase.
     number: Value  # It is its number within the whole kernel.
-    index: tuple[Value, ...]  # They are its coordinates in the kernel.
+    coordinates: tuple[Value, ...]  # They place it in the kernel.
     distances: tuple[Value, ...]  # They lead from the first tap's pixel of src to its own.
 
 
@@ -158,7 +158,7 @@ class Sweep:
             for i in code.loop(0, track.taps):
                 tap = track.first_tap + i * track.tap_step
                 numbers = outer.ordinal * track.taps + i, outer.number * track.kernel + tap
-                yield Tap(*numbers, (*outer.index, tap), (*outer.distances, i * track.reach))
+                yield Tap(*numbers, (*outer.coordinates, tap), (*outer.distances, i * track.reach))
 
     def read(self, origin: Sequence[Value], tap: Tap) -> tuple[list[Value], Value]:
         """The coordinates in src that a tap reads, and whether they are within the image."""

@@ -7,6 +7,7 @@ sums from the others' takes the zero points out of them.
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass
 from functools import partial
 
@@ -33,6 +34,8 @@ class Unfolding:
     has_row_sums: bool = False
     # The channels, if they are so few that a vector takes several pixels and pads each to words.
     few_channels: int = 0
+    # A group's channels, if they keep their bits, and are copied as one vector of just their size.
+    narrow_group: int = 0
 
     @property
     def element(self) -> Type:
@@ -69,8 +72,9 @@ class Unfolding:
     def lanes(self) -> int:
         """The elements that are moved at once. Bytes that are only copied fill a whole register."""
         stays_bytes = self.element == I8 and self.src.dtype.bits == 8
-        is_wide = stays_bytes and not self.few_channels
-        return self.decoder.microkernel.isa.lanes * WORD if is_wide else LANES
+        if stays_bytes and not (self.few_channels or self.narrow_group):
+            return self.decoder.microkernel.isa.lanes * WORD
+        return self.narrow_group or LANES
 
     def order(self, lanes: int) -> list[int]:
         """The element that each lane of a row takes, so that it meets its decoded weight."""
@@ -179,29 +183,32 @@ class _Unfolder:
             for row in code.loop(0, rows):
                 move(row, k, count)
 
-        if unfolding.few_channels:
+        if unfolding.narrow_group:
+            for k in code.loop(0, length, lanes):
+                move_down(k)
+        elif unfolding.few_channels:
             for k in code.loop(0, length, taken):
                 is_whole = length - k >= lanes
                 code.branch(is_whole, partial(move_down, k), partial(move_down, k, length - k))
-            return
-        for row in code.loop(0, rows):
-            for k in code.loop(0, length & -lanes, lanes):
-                move(row, k)
-        with code.when(length % lanes != 0):
-            move_down(length & -lanes, length % lanes)
+        else:
+            for row in code.loop(0, rows):
+                for k in code.loop(0, length & -lanes, lanes):
+                    move(row, k)
+            with code.when(length % lanes != 0):
+                move_down(length & -lanes, length % lanes)
 
     def _load(self, index: list[Index], count: Value | None) -> Value:
         """A vector of a row's elements. With a `count`, the lanes from there on are zeros."""
         code, unfolding, lanes = self.code, self.unfolding, self.unfolding.lanes
-        src = unfolding.src
+        src, kind = unfolding.src, vector(unfolding.element, lanes)
         mask = None if count is None else code.constants(range(lanes), I8) < count.to(I8)
-        if lanes > LANES:
-            start = src.address(code, src.offset(code, index))
-            value = start.load(vector(I8, lanes)) if mask is None else start.load_where(mask, I8)
-        else:
+        if lanes == LANES:
             some: Index = LANES if count is None else Tail.of(count)
             value = src.load(code, index, some, unfolding.decoder.microkernel.element)
             value = apply(unfolding.dequantization, value, index, some).to(unfolding.element)
+        else:  # Vectors of other sizes need no conversion.
+            start = src.address(code, src.offset(code, index))
+            value = start.load(kind) if mask is None else start.load_where(mask, I8)
         if unfolding.shift:
             value ^= -128
         return value if mask is None else code.where(mask, value, 0)
@@ -225,14 +232,14 @@ class _Unfolder:
         for channel in code.loop(0, self.channels, LANES, excess):
             count, zero = self.channels - channel, code.constant(0, I32, LANES)
             if unfolding.zero_points:
-                index = [*[0] * (1 + unfolding.sliding.rank), self.first_channel + channel]
+                index = moved([0] * len(unfolding.src.dims), -1, self.first_channel + channel)
                 zero = unfolding.zero_points.load(code, index, count, I32)
             mask, nearest = tail_mask(code, count), unfolding.representable(zero)
             excess[0] |= code.where(mask, zero ^ nearest, 0)
             value = code.where(mask, nearest + unfolding.shift, 0).to(unfolding.element)
             place = self.blank.at(channel * unfolding.element_bytes)
             place.store(value.shuffle(unfolding.order(LANES)))
-        self.has_excess.store(excess[0].reduce(Value.__or__))
+        self.has_excess.store(excess[0].reduce(operator.or_))
 
     def _sum(self, row: Value) -> Value:
         code, unfolding = self.code, self.unfolding
