@@ -47,8 +47,9 @@ class Pooling(Problem):
     def describe(
         self, engine: od.Engine, descs: Mapping[str, od.MemoryDesc], attr: od.Attr
     ) -> od.PrimitiveDesc:
-        options = window_options(self.axes) | {"kernel": [axis.taps for axis in self.axes]}
-        return od.pooling_pd(engine, descs["src"], descs["dst"], attr, alg=self.alg, **options)
+        src, dst, kernel = descs["src"], descs["dst"], [axis.taps for axis in self.axes]
+        options = window_options(self.axes)
+        return od.pooling_pd(engine, src, dst, attr, alg=self.alg, kernel=kernel, **options)
 
     def fill(self, filler: Filler) -> None:
         filler.draw("src", QUARTERS)
