@@ -100,6 +100,13 @@ class Windows(Problem):
         return super().arithmetic if self.selects or self.weights else super().arithmetic.inexact
 
     @property
+    def is_copy(self) -> bool:
+        """A selection among bare integers only moves them. One among floats may change a NaN."""
+        is_bare = self.src.is_bare and not (self.epilogue or self.needs_count)
+        is_kept = self.src.dtype.is_integer and self.src.dtype is self.dst.dtype
+        return self.selects and is_bare and is_kept
+
+    @property
     def total_type(self) -> DataType:
         """The type that taps are dequantised to, and totalled in."""
         real = DataType.f64 if self.arithmetic is Arithmetic.DOUBLE else DataType.f32

@@ -44,6 +44,7 @@ CASES = {
         SCALED_MAX.but(alg=MEAN, kernel=7, padding=0, post_ops=[Eltwise("relu")]),
         "3x40x7x7",
     ),
+    "long_global_max": (Pooling("f32:f32", kernel=(9, 11), padding=0), "2x3x9x11"),
     "lrn_across": (Lrn("f16:f16", LAST, scales={"src": Param(1)}), "2x16x3x5"),
     "lrn_within": (Lrn("f32:f32", alg="within_channel", size=4, beta=0.625), "1x3x5x12"),
     "linear": (LINEAR, "2x20x5x9"),
@@ -99,9 +100,17 @@ def test_max_keeps_nan_and_skips_the_padding(engine, odd):
         np.testing.assert_array_equal(output["dst"], expected)
 
 
-def test_a_negative_scale_makes_the_least_integer_the_largest(engine):
+@pytest.mark.parametrize("types", ["u8:s8", "s8:bf16"])
+def test_a_negative_scale_makes_the_least_integer_the_largest(engine, types):
     scales = np.resize([0.5, -0.25, -2], (1, 32, 1, 1))
-    check(engine, SCALED_MAX, "1x32x5x4", data={"src_scales": scales})
+    check(engine, SCALED_MAX.but(types=types), "1x32x5x4", data={"src_scales": scales})
+
+
+@pytest.mark.parametrize("scale", [3.0, 1e-42, 3e38])
+def test_dst_is_divided_by_a_scale_of_any_size(engine, scale):
+    case, scale = Pooling("f32:f32", kernel=1, strides=1, padding=0), float(np.float32(scale))
+    data = {"src": [scale, 0, -np.inf], "dst_scales": scale}
+    check(engine, case.but(scales={"dst": Param()}), "1x1x3", data=data, expect=[1, 0, -np.inf])
 
 
 def test_max_of_s32_is_exact_and_gives_an_empty_window_the_lowest(engine):
