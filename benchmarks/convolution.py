@@ -19,7 +19,7 @@ from benchmarks.layers import copies
 from benchmarks.nvidia.timing import device_us
 from benchmarks.result import Result, print_table
 
-BATCH = 64
+BATCH, RESNET_BATCHES = 64, (1, 64)
 LAYERS = (  # Each has its input and output channels, its image's size, its kernel and its stride.
     (3, 64, 224, 7, 2),
     (64, 64, 56, 3, 1),
@@ -98,7 +98,7 @@ def resnet(stream):
 
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "resnet.py"))
     model = ResNetForImageClassification(ResNetConfig(num_labels=1000)).cuda().eval()
-    for batch in (1, BATCH):
+    for batch in RESNET_BATCHES:
         images = last(torch.randn(batch, 3, 224, 224, device="cuda"))
         expected = model.float()(images).logits
         ranges = example["calibrate"](model, images)

@@ -37,7 +37,7 @@ IMPLICIT = {
     "unpadded_zero_point": (EXACT.but(zero_points=SRC_ZERO, padding=0), "3x48x9x10:40x48x3x3"),
     "both_zero_points": (
         EXACT.but(types="u8:u8:s32", zero_points=SRC_ZERO | WEIGHTS_ZEROS),
-        "2x80x9x10:24x80x3x3",
+        "2x176x9x10:24x176x3x3",
     ),
     "view": (EXACT.but(layouts=(Gaps("acdb", 16), "any", Gaps("acdb", 8))), "2x64x6x5:8x64x3x3"),
     "odd_channels": (EXACT, "2x70x6x5:9x70x3x3"),
@@ -104,10 +104,10 @@ def test_against_the_reference(engine, family, case, shape):
 
 
 @pytest.mark.engines("cuda")
-@pytest.mark.parametrize("padding", [1, 0])
-def test_every_tiling(engine, family, few_blocks, padding):
-    kernel = "3x3" if padding else "1x1"
-    trial = Trial(engine, INT8.but(padding=padding), f"5x384x13x11:272x384x{kernel}")
+@pytest.mark.parametrize(("channels", "taps"), [(384, 3), (192, 3), (384, 1)])
+def test_every_tiling(engine, family, few_blocks, channels, taps):
+    shape = f"5x{channels}x13x11:272x{channels}x{taps}x{taps}"
+    trial = Trial(engine, INT8.but(padding=taps // 2), shape)
     pd = trial.pd(family)
     for primitive in convolution_variants(pd).values():
         trial.run(pd, primitive)

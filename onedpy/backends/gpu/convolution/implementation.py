@@ -31,8 +31,9 @@ MAX_ROW_WISE_CHUNKS = 2
 class UnfoldingMatmul(ABC):
     """A matmul implementation that can follow `Matmul.unfolding` and `Matmul.correction` itself."""
 
-    tap_bytes: ClassVar[int]
-    """It needs the length of each tap along K to be a multiple of this."""
+    @abstractmethod
+    def tap_bytes(self) -> int:
+        """It needs the length of each tap along K to be a multiple of this."""
 
     @abstractmethod
     def can_unfold(self, window: Window) -> bool:
@@ -102,7 +103,7 @@ class GemmConvolution(Implementation[KernelDevice, Convolution]):
             return Loading.UNFOLDED, channels, last.taps
 
         bits = declared.src.dtype.bits
-        chunk, unit = matrices.CHUNK_BITS // bits, matmul.tap_bytes * 8 // bits
+        chunk, unit = matrices.CHUNK_BITS // bits, matmul.tap_bytes() * 8 // bits
         # A group's padding would be the next group's channels, and NaN times 0 is NaN.
         longest = channels * (MAX_CHANNEL_PADDING if declared.groups == 1 else 1)
         pixel, tap = round_up(channels, chunk), round_up(channels, unit)
@@ -119,7 +120,11 @@ class GemmConvolution(Implementation[KernelDevice, Convolution]):
         declared, k, n = self.declared, self.declared.k, self.declared.group_outputs
 
         def tensor(like: Quantized, *dims: int) -> Quantized:
-            return Quantized(Operand(like.data.name, MemoryDesc(dims, like.dtype, "any")))
+            data, zeros = like.data, like.zero_points
+            one_zero = zeros and Operand(zeros.name, MemoryDesc((1, 1), zeros.dtype))
+            return Quantized(
+                Operand(data.name, MemoryDesc(dims, data.dtype, "any")), None, one_zero
+            )
 
         return Matmul(
             src=tensor(declared.src, RUNTIME, k),

@@ -46,7 +46,6 @@ class AmpereMatmul(NvidiaMatmul):
     """mma.sync fed by cp.async, with the whole epilogue in the same launch."""
 
     name = "sm80"
-    tap_bytes = CHUNK_BYTES
     step_class = AmpereGemm
 
     def __init__(self, device: CudaDevice, problem: Matmul) -> None:
@@ -54,6 +53,9 @@ class AmpereMatmul(NvidiaMatmul):
             device.capability, device.shared_bytes_per_sm, device.dram_bytes_per_cycle
         )
         super().__init__(device, problem)
+
+    def tap_bytes(self) -> int:
+        return CHUNK_BYTES
 
     def schedule(self, problem: Matmul, scratch: Scratchpad) -> Sequence[Step]:
         """With a runtime M no rank suits every shape, so cuBLASLt is handed those that it is for.

@@ -6,7 +6,7 @@ from onedpy.backends.gpu.gemm.mainloop import Mainloop
 from onedpy.backends.gpu.gemm.tiling import Tiling
 from onedpy.backends.nvidia.gemm.source import GemmSource, Parts, cuh
 from onedpy.backends.nvidia.sm90 import registers, wgmma
-from onedpy.backends.nvidia.sm90.tensor_map import TmaTensor
+from onedpy.backends.nvidia.sm90.tensor_map import TmaTensor, src_row_bytes
 from onedpy.primitives.problem import Matmul
 
 
@@ -43,6 +43,7 @@ class HopperSource(GemmSource):
         deferred = min(spare // registers.accumulators(subtile_rows), subtiles - 1)
         return {
             "CLUSTERED": tiling.multicast * tiling.split_k > 1,
+            "SRC_ROW_BYTES": src_row_bytes(self.problem.unfolding),
             "MMA_ROWS": registers.mma_rows(tiling),
             "BLOCKWISE": tiling.blockwise,
             "USES_MMA_SYNC": tiling.uses_mma_sync,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -123,6 +124,11 @@ def has_im2col_map(window: Window) -> bool:
     return fits and all(-limit <= 2 * corner < limit for corner in corners)
 
 
+def src_row_bytes(src: Unfolding | None) -> int:
+    """The width of a box of src: a swizzle atom, or half of one if taps end within those."""
+    return math.gcd(src.image.dtype.nbytes(src.channels) if src else 0, SWIZZLE_BYTES)
+
+
 def encode_im2col(tensor_map: Address, address: Address, src: Unfolding, box_rows: int) -> Launch:
     """The launch that encodes an image's tensor map, whose box is one tap of so many windows."""
     image, slides = src.image, src.window[::-1]
@@ -140,10 +146,10 @@ def encode_im2col(tensor_map: Address, address: Address, src: Unfolding, box_row
         Block(strides).at(),
         _ints(lower),
         _ints(upper),
-        SWIZZLE_BYTES,
+        src_row_bytes(src),
         box_rows,
         _ints([1, *(slide.stride for slide in slides), 1]),
-        *_options(f"{SWIZZLE_BYTES}B"),
+        *_options(f"{src_row_bytes(src)}B"),
     )
 
 

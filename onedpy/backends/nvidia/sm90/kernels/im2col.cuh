@@ -29,14 +29,18 @@ FUNCTION void tma_load_im2col(u32 to, u32 barrier, const TensorMap& map, const W
 // Loads a k-tile of this block's share of the tile's rows, which starts at `window`.
 FUNCTION void load_windows(const Args& args, const Pipeline& pipeline, const TensorMap& image,
                            const Tile& tile, const Window& window, int k_tile) {
-#pragma unroll
-  for (int atom = 0; atom < SWIZZLE_ATOMS; ++atom) {
-    const Tap tap((k_tile * SWIZZLE_ATOMS + atom) * SWIZZLE_BYTES);
+  constexpr int BOXES = SWIZZLE_ATOMS * SWIZZLE_BYTES / SRC_ROW_BYTES;
+  // A producer that has given its registers away has too few to unroll this.
+#pragma unroll(THREADS % WARPGROUP_SIZE ? BOXES : 1)
+  for (int box = 0; box < BOXES; ++box) {
+    const Tap tap((k_tile * BOXES + box) * SRC_ROW_BYTES);
     u16 offset[IMAGE_RANK];
 #pragma unroll
     for (int d = 0; d < IMAGE_RANK; ++d) offset[d] = tap.index[d] * Image::dilation(args, d);
-    const int group = SWIZZLE_ATOMS == 1 || tap.exists ? tile.batch : args.batches;
-    tma_load_im2col(pipeline.address(src_offset(atom, multicast_rank() * args.box_rows)),
+    // Beyond the last tap, the channels after the last group's give zeros.
+    const int group = BOXES == 1 || tap.exists ? tile.batch : args.batches;
+    const int row = box * BLOCK_M + multicast_rank() * args.box_rows;
+    tma_load_im2col(pipeline.address(SRC_OFFSET + row * SRC_ROW_BYTES),
                     pipeline.full_barrier(pipeline.stage), image, window,
                     group * Image::TAP_BYTES + tap.byte, offset, multicast_mask());
   }

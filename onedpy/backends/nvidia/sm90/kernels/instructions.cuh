@@ -136,23 +136,24 @@ FUNCTION void stmatrix_x4(u32 row, const u32 (&from)[4]) {
                : "memory");
 }
 
-// The descriptor of a wgmma operand in shared memory, with the 128-byte swizzle and 1024 bytes
-// between groups of eight rows. Only the low word varies: it starts with the address, in units of
-// 16 bytes.
-struct GmmaDescriptor {
+// The descriptor of a wgmma operand in shared memory, whose swizzled rows of ROW_BYTES follow one
+// another. Only the low word varies: it starts with the address, in units of 16 bytes.
+template <int ROW_BYTES> struct Descriptor {
   u32 low;
 
-  FUNCTION GmmaDescriptor at(u32 address) { return {(address & 0x3ffff) / 16}; }
-  METHOD GmmaDescriptor operator+(int bytes) const { return {low + bytes / 16}; }
+  FUNCTION Descriptor at(u32 address) { return {(address & 0x3ffff) / 16}; }
+  METHOD Descriptor operator+(int bytes) const { return {low + bytes / 16}; }
   // An MN-major operand of several swizzle atoms also needs the bytes between those.
-  METHOD GmmaDescriptor with_atom_stride(u32 bytes) const { return {low | bytes / 16 << 16}; }
+  METHOD Descriptor with_atom_stride(u32 bytes) const { return {low | bytes / 16 << 16}; }
   METHOD operator u64() const {
-    constexpr u32 SWIZZLE_128 = 1 << 30, ROW_GROUP_STRIDE = 1024 / 16;
+    constexpr u32 SWIZZLE = (ROW_BYTES == 128 ? 1u : 2u) << 30;
+    constexpr u32 ROW_GROUP_STRIDE = 8 * ROW_BYTES / 16;
     u64 whole;
-    asm("mov.b64 %0, {%1, %2};" : "=l"(whole) : "r"(low), "n"(SWIZZLE_128 | ROW_GROUP_STRIDE));
+    asm("mov.b64 %0, {%1, %2};" : "=l"(whole) : "r"(low), "n"(SWIZZLE | ROW_GROUP_STRIDE));
     return whole;
   }
 };
+typedef Descriptor<128> GmmaDescriptor;
 
 FUNCTION void warpgroup_arrive() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 FUNCTION void warpgroup_commit_batch() {

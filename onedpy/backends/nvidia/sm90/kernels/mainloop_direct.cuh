@@ -22,7 +22,7 @@ FUNCTION void load_fragments(const Pipeline& pipeline, int warpgroup, int first,
 // Starts the wgmmas of one stage, and returns while they run.
 FUNCTION void mma_stage(const Tile& tile, bool first, int warpgroup, Pipeline& pipeline,
                         Accumulators& accum) {
-  const GmmaDescriptor src = pipeline.descriptor(src_offset(0));
+  const auto src = pipeline.descriptor<SRC_ROW_BYTES>(src_offset(0));
   pipeline.consumer_wait();
 #if WEIGHTS_IN_REGISTERS
   // wgmma takes the weights from registers if they are widened or transposed there, or if the tile

@@ -49,8 +49,9 @@ struct Pipeline {
   template <class T> METHOD T load(u32 offset) const {
     return *static_cast<const T*>(__cvta_shared_to_generic(address(offset)));
   }
-  METHOD GmmaDescriptor descriptor(u32 offset) const {
-    return GmmaDescriptor::at(base + offset) + stage * STAGE_BYTES;
+  template <int ROW_BYTES = SWIZZLE_BYTES>
+  METHOD Descriptor<ROW_BYTES> descriptor(u32 offset) const {
+    return Descriptor<ROW_BYTES>::at(base + offset) + stage * STAGE_BYTES;
   }
 };
 
@@ -60,10 +61,13 @@ FUNCTION u32 place_in_weights(u32 byte) { return swizzled<WEIGHT_ROW_BYTES>(byte
 FUNCTION u32 src_chunk(u32 row, u32 i) { return (row + i) % (SWIZZLE_BYTES / 16) * 16; }
 
 // These two give the offsets of the operands of a stage's `i`th wgmma from those of its first.
+// src has a box for each swizzle atom, or two with rows of half the length if an image's taps end
+// within an atom.
 FUNCTION int weights_mma_offset(int i) {
   constexpr int STEP = WEIGHTS_N_MAJOR ? MMA_K * SWIZZLE_BYTES : MMA_K_BYTES;
   return i / MMAS_PER_ATOM * WEIGHT_BOX_BYTES + i % MMAS_PER_ATOM * STEP;
 }
 FUNCTION int src_mma_offset(int i, int row = 0) {
-  return i / MMAS_PER_ATOM * SRC_BOX_BYTES + row * SWIZZLE_BYTES + i % MMAS_PER_ATOM * MMA_K_BYTES;
+  constexpr int ROW_MMAS = SRC_ROW_BYTES / MMA_K_BYTES;
+  return (i / ROW_MMAS * BLOCK_M + row) * SRC_ROW_BYTES + i % ROW_MMAS * MMA_K_BYTES;
 }
