@@ -7,7 +7,7 @@ that includes both src's vector and dst's.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -122,7 +122,10 @@ class Box:
         problem: Elementwise,
         bits: Sequence[IndexBit],
         origin: Sequence[Expr],
+        streamed: Collection[Operand] = (),
     ) -> None:
+        """The `streamed` operands are moved by the functions of kernels/arrivals.h."""
+        self.streamed = streamed
         self.builder = builder
         self.problem = problem
         self.bits = list(bits)
@@ -218,7 +221,8 @@ class Box:
         bits = operand.dtype.bits << len(inner)
         offset = self.builder.broadcast_offset(operand, displace(self.origin, "v", outer))
         where = f"{self.builder.pointer(operand)}, {offset // (1 << len(inner))}"
+        function = f"{verb}_{'streaming' if operand in self.streamed else 'vector'}"
         return (
             f"UNROLL for (int v = 0; v < {1 << len(outer)}; v++) "
-            f"{verb}_vector({words}, v * {bits}, {bits}, {where});\n"
+            f"{function}({words}, v * {bits}, {bits}, {where});\n"
         )

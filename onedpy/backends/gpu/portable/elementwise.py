@@ -35,6 +35,7 @@ LONG_EPILOGUE = 6
 """An epilogue of so many stages counts as long."""
 WARP_BITS = 5
 SHARING_BITS = 2
+"""log2 of the pixels of one channel that a thread takes, in a norm with given statistics."""
 SCALAR_BOX_BITS = 2
 """Where no access can be vectorised, a thread still needs several loads in flight."""
 

@@ -44,6 +44,8 @@ BUSY_THREADS = 1 << 17
 MAX_PARTS_PER_THREAD = 128
 LEAST_IMAGE = 1 << 16
 """An image norm of fewer elements takes one launch, even if its reads do not coalesce."""
+LONGEST_IMAGE_ROW = 4096
+"""Beyond this length, an image norm is faster if it reads its rows again than if it keeps them."""
 SUMMARY_BYTES = 24
 """The size of the largest summary, which is three doubles."""
 
@@ -121,7 +123,7 @@ def _prefers_slabs(problem: ImageNorm, tiling: RowTiling) -> bool:
     elements = problem.length * (groups if problem.batch_invariant else problem.count)
     has_short_runs = problem.src.dtype.nbytes(size) < LINE_BYTES
     is_scattered = elements >= LEAST_IMAGE and has_short_runs and problem.interleaved
-    return bool(is_scattered) or not tiling.is_cached
+    return bool(is_scattered) or problem.length > LONGEST_IMAGE_ROW or not tiling.is_cached
 
 
 class GenericRows(Generated[Rows]):
