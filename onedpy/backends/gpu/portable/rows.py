@@ -45,7 +45,7 @@ MAX_PARTS_PER_THREAD = 128
 LEAST_IMAGE = 1 << 16
 """An image norm of fewer elements takes one launch, even if its reads do not coalesce."""
 LONGEST_IMAGE_ROW = 4096
-"""Beyond this length, an image norm is faster if it reads its rows again than if it keeps them."""
+"""An image norm reads longer rows twice, which takes fewer instructions than keeping them."""
 SUMMARY_BYTES = 24
 """The size of the largest summary, which is three doubles."""
 
