@@ -16,7 +16,7 @@ from tests.support import (
     named,
     window,
 )
-from tests.support.composite import ChannelNorm, own_results  # noqa: F401
+from tests.support.composite import ChannelNorm
 
 MD, LAST, IN_PLACE = od.MemoryDesc, "acdb:acdb", {"dst": "src"}
 ALL, SILU = (0, 1, 2, 3), [Eltwise("swish")]

@@ -5,14 +5,7 @@ import pytest
 
 import onedpy as od
 from tests.support import Binary, Eltwise, Gaps, Param, Sum, Trial, check, named
-from tests.support.composite import (
-    Concat,
-    InnerProduct,
-    Shuffle,
-    Slopes,
-    WeightedSum,
-    own_results,  # noqa: F401
-)
+from tests.support.composite import Concat, InnerProduct, Shuffle, Slopes, WeightedSum
 
 MD, RUNTIME = od.MemoryDesc, od.RUNTIME
 QUANTISED = {"src": Param(), "weights": Param(0)}

@@ -7,27 +7,15 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pytest
 
 import onedpy as od
 from onedpy.cli.reference import functions, matmul, rows
 from onedpy.cli.reference.formats import F32
 from onedpy.cli.reference.interval import Interval
 from onedpy.cli.reference.pipeline import Parameter
-from tests.support import oracle
 from tests.support.cases import Param
 from tests.support.layers import Layer, Side
 from tests.support.layouts import Tensor
-
-
-@pytest.fixture(autouse=True)
-def own_results(monkeypatch):
-    """Have the oracle ask each case for its result."""
-
-    def before_post_ops(case, tensors, pipeline, engine_kind):
-        return case.before_post_ops(pipeline, engine_kind)
-
-    monkeypatch.setattr(oracle, "_before_post_ops", before_post_ops)
 
 
 @dataclass(frozen=True, kw_only=True)
