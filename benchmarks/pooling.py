@@ -45,7 +45,8 @@ def pooling(stream):
             pd, every = od.pooling_pd(stream.engine, *descs, alg=alg, **options), copies(args)
             ours = timed(stream, pd, every, expected, MAX_ERROR)
 
-            name = f"{alg[:3]} pool, {kernel}×{kernel} of {shape[-1]}², {pd.desc('src').dtype} {layout}"
+            kind = f"{pd.desc('src').dtype} {layout}"
+            name = f"{alg[:3]} pool, {kernel}×{kernel} of {shape[-1]}², {kind}"
             yield Result(name, COPY, ours, peers.copy(sum(t.nbytes for t in args.values()) // 2))
             if dtype is BF16:
                 theirs = device_us([partial(peer, each["src"]) for each in every])

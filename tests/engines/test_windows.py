@@ -28,6 +28,7 @@ LINEAR = Resampling("f32:f32", LAST, alg="linear", factors=(1.7, 0.4))
 CASES = {
     "max": (MAX, "2x24x7x8"),
     "max_of_s8_rows": (Pooling("s8:s8"), "2x6x5x32"),
+    "max_of_u8_runs": (Pooling("u8:u8", LAST, strides=1, padding=((0, 1), 3)), "1x16x4x4"),
     "mean_of_u4_3d": (
         Pooling("u4:s4", ("acdeb", "aBcde8b"), alg=MEAN, kernel=(2, 1, 3), dilation=(2, 1, 1)).but(
             padding=((1, 0), 0, (2, -1)), scales={"src": Param((0, 1))}

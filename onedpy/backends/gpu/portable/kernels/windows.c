@@ -37,6 +37,9 @@ FUNCTION total_t maximum(total_t a, total_t b) {
   asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
 #elif IS_SINGLE && __CUDA_ARCH__ >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+#elif IS_INTEGER && defined(__OPENCL_C_VERSION__)
+  // Intel's compiler crashes when it reassociates a few hundred maxima. This zero hides them.
+  a = a > (b ^ (total_t)get_group_id(1)) ? a : b;
 #else
   a = a > b || (!IS_INTEGER && a != a) ? a : b;
 #endif
