@@ -47,7 +47,7 @@ FUNCTION total_t maximum(total_t a, total_t b) {
 }
 
 #if HAS_BARE_INTEGERS
-// Element e of a chunk of bare integers. To be compared, it need only be moved to the top of a word.
+// Element e of a chunk of bare integers. To be compared, it need only be at the top of a word.
 FUNCTION total_t integer_term(const u32* words, int e) {
   const int at = e * SRC_BITS % 32;
   const u32 word = words[e * SRC_BITS / 32], top = word << (32 - SRC_BITS - at);
