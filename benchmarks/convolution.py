@@ -6,7 +6,6 @@ Images have their channels last, and rotate through enough copies to miss L2. Ev
 checked against PyTorch's before it is timed. docs/performance.md gives the method.
 """
 
-import argparse
 import runpy
 from functools import partial
 from pathlib import Path
@@ -15,9 +14,9 @@ import torch
 import torch.nn.functional as F
 
 import onedpy as od
-from benchmarks.layers import copies
+from benchmarks.layers import copies, main
 from benchmarks.nvidia.timing import device_us
-from benchmarks.result import Result, print_table
+from benchmarks.result import Result
 
 BATCH, RESNET_BATCHES = 64, (1, 64)
 LAYERS = (  # Each has its input and output channels, its image's size, its kernel and its stride.
@@ -123,21 +122,6 @@ def run(stream, work):
         primitive.execute(stream, args)
 
 
-@torch.no_grad()
-def main():
-    works = {work.__name__: work for work in (layers, resnet)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="*", choices=works, default=list(works))
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this needs an NVIDIA GPU, and a PyTorch with CUDA")
-    torch.manual_seed(0)
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
-    stream = od.Stream(od.Engine("cuda"), torch.cuda.current_stream())
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    print_table(result for name in options.only for result in works[name](stream))
-
-
 if __name__ == "__main__":
-    main()
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    main(__doc__, layers, resnet)

@@ -20,7 +20,8 @@ from benchmarks.forms import one_round
 
 ONEDNN_ISA = {"avx2": "AVX2", "avx512_vnni": "AVX512_CORE_VNNI"}
 GROUP = 128
-ROUNDING = {"bf16": 2**-7, "f16": 2**-10, "s8": 2**-6, "u8": 2**-6}  # one step, beside the largest value
+# This is one step of each type, as a fraction of the largest value.
+ROUNDING = {"bf16": 2**-7, "f16": 2**-10, "s8": 2**-6, "u8": 2**-6}
 
 # name: (src, weights, M, N = K, whether it has scales, bias and GELU)
 MATMULS = {

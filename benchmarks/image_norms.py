@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 
 import onedpy as od
-from benchmarks.layers import COPY, copies, desc, random, timed
+from benchmarks.layers import COPY, copies, desc, main, random, timed
 from benchmarks.nvidia import peers
 from benchmarks.nvidia.timing import device_us
 from benchmarks.pooling import FORMATS
-from benchmarks.result import Result, label, print_table
+from benchmarks.result import Result, label
 
 RESNET = (64, 256, 56, 56)
 DIFFUSION = (16, 320, 64, 64), (32, 128, 128, 128), (2, 512, 256, 256)
@@ -59,15 +59,5 @@ def image_norms(stream):
                     yield Result(name, "PyTorch", ours, theirs)
 
 
-@torch.no_grad()
-def main():
-    if not torch.cuda.is_available():
-        raise SystemExit("this needs an NVIDIA GPU, and a PyTorch with CUDA")
-    torch.manual_seed(0)
-    with torch.cuda.stream(stream := torch.cuda.Stream()):  # The default one cannot be captured.
-        print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-        print_table(image_norms(od.Stream(od.Engine("cuda"), stream)))
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, image_norms)

@@ -124,9 +124,10 @@ def prefill(stream, impl=None):
 
 
 @torch.no_grad()
-def main():
-    works = {work.__name__: work for work in (norms, softmax, decode, prefill)}
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(description, *functions):
+    """Print the results that these functions yield, or those that the command line names."""
+    works = {work.__name__: work for work in functions}
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--only", nargs="*", choices=works, default=list(works))
     options = parser.parse_args()
     if not torch.cuda.is_available():
@@ -139,4 +140,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, norms, softmax, decode, prefill)

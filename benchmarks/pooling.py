@@ -7,17 +7,16 @@ is timed. docs/performance.md gives the method.
 """
 
 import itertools
-import sys
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 
 import onedpy as od
-from benchmarks.layers import COPY, copies, timed
+from benchmarks.layers import COPY, copies, main, timed
 from benchmarks.nvidia import peers
 from benchmarks.nvidia.timing import device_us
-from benchmarks.result import Result, print_table
+from benchmarks.result import Result
 
 STEM, HEAD = (64, 64, 112, 112), (64, 2048, 7, 7)  # ResNet-50 pools these.
 FORMATS = {"nhwc": torch.channels_last, "nchw": torch.contiguous_format}
@@ -53,14 +52,5 @@ def pooling(stream):
                 yield Result(name, "PyTorch", ours, theirs)
 
 
-@torch.no_grad()
-def main():
-    if not torch.cuda.is_available():
-        sys.exit("this needs an NVIDIA GPU, and a PyTorch with CUDA")
-    torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    print_table(pooling(od.Stream(od.Engine("cuda"), torch.cuda.current_stream())))
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, pooling)

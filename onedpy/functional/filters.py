@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from onedpy.errors import InvalidArgument
 from onedpy.functional.calls import call
-from onedpy.functional.keywords import PostOps, chain_of, parameters, present
+from onedpy.functional.keywords import PostOps, chain_of, frozen, parameters, present
 from onedpy.functional.products import product_type
 from onedpy.functional.requests import (
     Chain,
@@ -19,7 +19,6 @@ from onedpy.functional.requests import (
     order_of,
     with_rank,
 )
-from onedpy.functional.windows import _frozen
 from onedpy.memory.desc import MemoryDesc
 from onedpy.primitives.checks import integer
 from onedpy.primitives.convolution import ConvolutionOperation, DeconvolutionOperation, Options
@@ -63,8 +62,8 @@ def convolution(
     """
     chain, operands = chain_of(post_ops, out)
     given = present(dst=out) | {"src": x, "weights": weights} | present(bias=bias)
-    window = _frozen((strides, padding, dilation, groups))
-    request = ConvolutionRequest(dtype, chain, *window)
+    window = frozen((strides, padding, dilation, groups))
+    request = ConvolutionRequest(dtype, chain, False, *window)
     return call(request, given | parameters(scales, zero_points) | operands)[0]
 
 
@@ -101,8 +100,8 @@ def deconvolution(
     """
     chain, operands = chain_of(post_ops, out)
     given = present(dst=out) | {"src": x, "weights": weights} | present(bias=bias)
-    window = _frozen((strides, padding, dilation, groups, output_padding))
-    request = ConvolutionRequest(dtype, chain, *window, transposed=True)
+    window = frozen((strides, padding, dilation, groups, output_padding))
+    request = ConvolutionRequest(dtype, chain, True, *window)
     return call(request, given | parameters(scales, zero_points) | operands)[0]
 
 
@@ -110,12 +109,12 @@ def deconvolution(
 class ConvolutionRequest(NamedTuple):
     dtype: Any
     post_ops: Chain
+    transposed: bool
     strides: Any
     padding: Any
     dilation: Any
     groups: Any
     output_padding: Any = 0
-    transposed: bool = False
 
     def results(self, given: Tensors) -> Tensors:
         src, weights = given["src"], given["weights"]

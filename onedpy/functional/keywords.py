@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from types import NoneType
 from typing import Any, TypeAlias
 
@@ -38,6 +39,13 @@ def axes_of(what: str, axes: Iterable[int] | int | None) -> Shape | None:
     if axes is None:
         return None
     return _integers(what, axes if isinstance(axes, Iterable) else [axes])
+
+
+def frozen(value: Any) -> Any:
+    """Nested sequences as tuples, and integers as Python's. What else it meets is refused later."""
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return tuple(frozen(item) for item in value)
+    return operator.index(value) if isinstance(value, Integral) else value
 
 
 def chain_of(post_ops: object, out: object) -> tuple[Chain, dict[str, Any]]:

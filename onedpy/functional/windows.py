@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 from onedpy.errors import InvalidArgument
 from onedpy.functional.calls import call
-from onedpy.functional.keywords import axes_of, present
+from onedpy.functional.keywords import axes_of, frozen, present
 from onedpy.functional.requests import (
     Shape,
     Tensors,
@@ -68,7 +67,7 @@ def max_pool(
     >>> od.max_pool(np.int8([[[1, 5, 2, 3, 4]]]), 2, ceil_mode=True).tolist()
     [[[5, 3, 4]]]
     """
-    window = _frozen((kernel, strides, padding, dilation))
+    window = frozen((kernel, strides, padding, dilation))
     request = PoolingRequest(dtype, True, False, ceil_mode, *window)
     return call(request, present(dst=out) | {"src": x})[0]
 
@@ -101,7 +100,7 @@ def avg_pool(
     >>> od.avg_pool(x, 2).tolist(), od.avg_pool(x).tolist()
     ([[[3.0, 3.0]]], [[[3.0]]])
     """
-    window = _frozen((kernel, strides, padding, dilation))
+    window = frozen((kernel, strides, padding, dilation))
     request = PoolingRequest(dtype, False, count_include_pad, ceil_mode, *window)
     return call(request, present(dst=out) | {"src": x})[0]
 
@@ -169,13 +168,6 @@ def resample(
         dtype, alg, axes_of("size", size), None if scale_factor is None else factors
     )
     return call(request, present(dst=out) | {"src": x})[0]
-
-
-def _frozen(value: Any) -> Any:
-    """Nested sequences as tuples, and integers as Python's. What else it meets is refused later."""
-    if isinstance(value, Iterable) and not isinstance(value, str):
-        return tuple(_frozen(item) for item in value)
-    return operator.index(value) if isinstance(value, Integral) else value
 
 
 @declared

@@ -31,6 +31,11 @@ class Arithmetic(Enum):
         """The arithmetic of a formula that integers cannot compute."""
         return Arithmetic.SINGLE if self is Arithmetic.INTEGER else self
 
+    @property
+    def exact_type(self) -> DataType:
+        """The type in which values wait between two kernels, without being rounded."""
+        return DataType.s32 if self is Arithmetic.INTEGER else DataType.of(self.value)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:

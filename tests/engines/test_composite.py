@@ -148,14 +148,7 @@ def test_scratch_does_not_shrink_when_larger_sources_fill_whole_blocks(cpu):
 
 
 def test_a_recording_of_nested_problems_replays(engine, stream):
-    trial = Trial(engine, Concat("bf16:bf16:bf16:bf16", runtime="ab"), "3x5:3x16:3x3")
-    pd = trial.pd()
-    primitive, (args, buffers) = pd.create(), trial.bind(pd)
-    with stream.capture() as recording:
-        primitive.execute(stream, args)
-    recording.replay(stream)
-    stream.wait()
-    trial.verify(buffers)
+    Trial(engine, Concat("bf16:bf16:bf16:bf16", runtime="ab"), "3x5:3x16:3x3").replay(stream)
 
 
 def f32(*dims):

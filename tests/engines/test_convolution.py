@@ -110,14 +110,7 @@ def test_batch_invariant_gives_an_image_the_same_bits_alone(engine):
 
 
 def test_a_recording_replays(engine, stream):
-    trial = Trial(engine, *CASES["requantized"])
-    pd = trial.pd()
-    primitive, (args, buffers) = pd.create(), trial.bind(pd)
-    with stream.capture() as recording:
-        primitive.execute(stream, args)
-    recording.replay(stream)
-    stream.wait()
-    trial.verify(buffers)
+    Trial(engine, *CASES["requantized"]).replay(stream)
 
 
 @named(

@@ -170,14 +170,7 @@ def test_any_is_channels_last_or_follows_src(engine):
 
 
 def test_a_recording_replays_on_unaligned_arguments(engine, stream):
-    trial = Trial(engine, *CASES["max"], shift=1)
-    pd = trial.pd()
-    primitive, (args, buffers) = pd.create(), trial.bind(pd)
-    with stream.capture() as recording:
-        primitive.execute(stream, args)
-    recording.replay(stream)
-    stream.wait()
-    trial.verify(buffers)
+    Trial(engine, *CASES["max"], shift=1).replay(stream)
 
 
 @pytest.mark.huge

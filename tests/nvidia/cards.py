@@ -9,12 +9,12 @@ import pytest
 import onedpy as od
 from onedpy.backends.gpu.device import KernelDevice
 from onedpy.backends.gpu.gemm.planner import candidates
+from onedpy.backends.nested.routed import Routed
 from onedpy.backends.nvidia import nvrtc
 from onedpy.backends.nvidia.cublaslt.matmul import CublasLtMatmul
 from onedpy.backends.nvidia.cublaslt.transform import TransformReorder
 from onedpy.backends.nvidia.device import CudaDevice
 from onedpy.backends.nvidia.implementations import implementation_lists
-from onedpy.backends.routed import Routed
 from onedpy.execution.primitive import Primitive
 from onedpy.execution.resolved import ResolvedOperation
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import onedpy as od
+from onedpy.backends.gpu.convolution.implementation import convolutions
 from onedpy.backends.gpu.device import KernelDevice
 from onedpy.backends.gpu.portable.box import bit_strides
 from onedpy.backends.gpu.portable.gemv import GemvMatmul
@@ -14,6 +15,7 @@ from onedpy.backends.gpu.portable.tiled import TiledMatmul
 pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
 
 from onedpy.backends.nvidia import nvrtc
+from onedpy.backends.nvidia.device import CudaDevice
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_90a", "sm_100"]
 ELF = b"\x7fELF"
@@ -40,7 +42,8 @@ class Compiler(KernelDevice):
         self.built.append(source.name)
 
     def implementations(self, kind):
-        return PORTABLE.get(kind, [GemvMatmul, GenericMatmul])
+        lists = PORTABLE | {"convolution": convolutions([GenericMatmul])}
+        return lists.get(kind, [GemvMatmul, GenericMatmul])
 
 
 def compiler(arch):
@@ -88,6 +91,16 @@ def test_the_indexing_kernels_compile(arch):
     od.route_pd(engine, picks, experts=128).create()
     od.gather_pd(engine, MD((240, 64), "bf16"), picks, MD((30, 64), "bf16")).create()
     assert engine.device.built == ["top_k", "top_k", "top_k", "route", "gather"]
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_100"])
+def test_the_images_kernels_compile(arch):
+    engine, x = compiler(arch), MD((2, 64, 128, 128), "bf16", "nhwc")
+    engine.device.arrivals = CudaDevice.arrivals
+    od.group_norm_pd(engine, x, x, od.Attr(post_ops=[od.Eltwise("silu")]), groups=32).create()
+    od.pooling_pd(engine, x, x, alg="max", kernel=3, strides=1, padding=1).create()
+    od.convolution_pd(engine, x, MD((64, 64, 3, 3), "bf16", "any"), x, padding=1).create()
+    assert engine.device.built == ["clear", "image_norm", "windows", "unfold", "matmul"]
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_100"])

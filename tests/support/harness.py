@@ -214,6 +214,16 @@ class Trial:
             _compare(name, outputs[name], interval)
         return outputs
 
+    def replay(self, stream):
+        """Record one execution, replay it, and verify."""
+        pd = self.pd()
+        primitive, (args, buffers) = pd.create(), self.bind(pd)
+        with stream.capture() as recording:
+            primitive.execute(stream, args)
+        recording.replay(stream)
+        stream.wait()
+        self.verify(buffers)
+
     def run(self, pd, primitive=None, stream=None):
         """Execute, verify, and return the outputs by name."""
         stream = stream or _stream(self.engine)

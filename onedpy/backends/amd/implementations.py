@@ -15,7 +15,7 @@ from onedpy.backends.gpu.portable.gemv import GemvMatmul
 from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
 from onedpy.backends.gpu.portable.tiled import TiledMatmul
-from onedpy.backends.routed import Routed
+from onedpy.backends.nested.routed import Routed
 
 
 def open_device(index: int) -> HipDevice:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from onedpy.backends import concatenated
 from onedpy.backends.cpu import convolution, indexing, reference, reference_rows, rows, windows
 from onedpy.backends.cpu.amx import AmxMatmul
 from onedpy.backends.cpu.attention import CompiledAttention, SmallAttention
@@ -12,8 +11,9 @@ from onedpy.backends.cpu.matmul import CompiledMatmul
 from onedpy.backends.cpu.reference import Reference, ReferenceMatmul
 from onedpy.backends.cpu.reorder import CompiledReorder
 from onedpy.backends.cpu.small import Small, SmallMatmul
-from onedpy.backends.routed import Routed
-from onedpy.backends.scattered import QuantizingScatter
+from onedpy.backends.nested.implementations import NESTED
+from onedpy.backends.nested.routed import Routed
+from onedpy.backends.nested.scattered import QuantizingScatter
 from onedpy.jit.isa import AVX512, KNOWN
 
 # At a plain GEMM, NumPy's BLAS is faster than every compiled kernel except the AVX-512 one.
@@ -48,7 +48,7 @@ def open_device(index: int) -> CpuDevice:
         "elementwise": tiers("elementwise", reference.reorder),
         **{kind: tiers(kind, function) for kind, function in functions.items()},
         **windows.IMPLEMENTATIONS,
-        **concatenated.IMPLEMENTATIONS,
+        **NESTED,
         "convolution": (*windows.CONVOLUTIONS, *convolution.CONVOLUTIONS),
     }
     device.implementation_lists = lists

@@ -36,6 +36,8 @@ class KernelDevice(Device):
 
     dialect: str
     """The header that portable/kernels/types.h describes."""
+    arrivals = ""
+    """The header by which a block waits for earlier ones, if the device starts blocks in order."""
 
     def __init__(self, index: int) -> None:
         super().__init__(index)

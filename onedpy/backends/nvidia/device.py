@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from importlib import metadata
+from importlib import metadata, resources
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -32,6 +32,7 @@ PORTABLE_CLUSTER, HOPPER_CLUSTER = 8, 16
 class CudaDevice(DriverDevice):
     kind = "cuda"
     dialect = nvrtc.DIALECT
+    arrivals = resources.files(__package__).joinpath("arrivals.cuh").read_text("utf-8")
 
     def __init__(self, index: int) -> None:
         super().__init__(index)

@@ -81,6 +81,16 @@ template <class T> const T* map_shared_rank(const T* pointer, int rank);
 #define NATIVE_ROUND
 FUNCTION int round_float(float x) { return __float2int_rn(x); }
 
+// This takes two special-function instructions, and is accurate to a few units in the last place.
+#define NATIVE_LOGISTIC
+FUNCTION float fast_logistic(float x) {
+  constexpr float LOG2_E = 1.4426950408889634f;
+  float power, reciprocal;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -LOG2_E));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1.0f + power));
+  return reciprocal;
+}
+
 #define NATIVE_DOT
 FUNCTION int dot_s8x4(int a, int b, int sum) {
   asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));

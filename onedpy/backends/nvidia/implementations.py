@@ -11,6 +11,7 @@ from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
 from onedpy.backends.gpu.portable.reorder import GenericReorder
 from onedpy.backends.gpu.portable.tiled import TiledMatmul
+from onedpy.backends.nested.routed import Routed
 from onedpy.backends.nvidia.capabilities import AMPERE, HOPPER
 from onedpy.backends.nvidia.cublaslt.library import describe_version
 from onedpy.backends.nvidia.cublaslt.matmul import CublasLtMatmul, ImmaMatmul
@@ -20,7 +21,6 @@ from onedpy.backends.nvidia.sm80.attention import AmpereAttention
 from onedpy.backends.nvidia.sm80.matmul import AmpereMatmul
 from onedpy.backends.nvidia.sm90.attention import HopperAttention
 from onedpy.backends.nvidia.sm90.matmul import HopperMatmul
-from onedpy.backends.routed import Routed
 
 
 def implementation_lists(capability: tuple[int, int]) -> dict[str, tuple[type[Any], ...]]:

@@ -6,7 +6,7 @@ from onedpy.backends.gpu.convolution.implementation import convolutions
 from onedpy.backends.gpu.portable.implementations import PORTABLE
 from onedpy.backends.gpu.portable.matmul import GenericMatmul
 from onedpy.backends.gpu.portable.tiled import TiledMatmul
-from onedpy.backends.routed import Routed
+from onedpy.backends.nested.routed import Routed
 from onedpy.backends.sycl.device import SyclDevice
 from onedpy.backends.sycl.gemv import SyclGemvMatmul
 from onedpy.backends.sycl.panels import PanelMatmul

@@ -11,7 +11,7 @@ from onedpy.backends.gpu.convolution import matrices
 from onedpy.backends.gpu.convolution.lowering import Form, Loading, Lowering
 from onedpy.backends.gpu.convolution.unfold import Sweep, unfold
 from onedpy.backends.gpu.device import KernelDevice
-from onedpy.backends.gpu.portable import windows
+from onedpy.backends.gpu.portable.windows import DepthwiseConvolution, GenericConvolution
 from onedpy.execution.implementation import Implementation, Rank, Relocated, Step, require, schedule
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.layout import RUNTIME, round_up
@@ -176,8 +176,7 @@ def convolutions(matmuls: Iterable[type[Implementation[Any, Matmul]]]) -> tuple[
         traits = {"matmul_class": kind, "name": name, "family": kind.family}
         return type(f"{kind.__name__}Convolution", (GemmConvolution,), traits)
 
-    direct = windows.CONVOLUTIONS
-    return *direct[:-1], *map(derive, matmuls), *direct[-1:]
+    return DepthwiseConvolution, *map(derive, matmuls), GenericConvolution
 
 
 def _require_plain_sums(problem: Convolution) -> None:

@@ -20,18 +20,13 @@ from onedpy.primitives.epilogue import Correction, EltwiseStage, Stage
 from onedpy.primitives.filters import Convolution
 from onedpy.primitives.geometry import Slide, Window, channels_last
 from onedpy.primitives.operand import Operand, Quantized, mapped
-from onedpy.primitives.problem import Arithmetic, Elementwise, Matmul, Problem, Unfolding
+from onedpy.primitives.problem import Elementwise, Matmul, Problem, Unfolding
 from onedpy.symbolic import smallest
 
 PIECE_BYTES = 32 << 20
 """So much is unfolded at a time, which is little enough to be read back from a large L2."""
 PIECE_STEP = 256
 """A piece has a multiple of so many rows, so that every operand's next piece is aligned."""
-SUM_TYPES = {
-    Arithmetic.INTEGER: DataType.s32,
-    Arithmetic.SINGLE: DataType.f32,
-    Arithmetic.DOUBLE: DataType.f64,
-}
 
 
 class Loading(Enum):
@@ -204,7 +199,7 @@ class Lowering:
             order = channels_last(dst.desc.dims, dst.dtype).tag
             first, rest = problem.through_rows(self._scratch, order)
         else:
-            dtype = DataType.s32 if correction else SUM_TYPES[problem.arithmetic]
+            dtype = DataType.s32 if correction else problem.arithmetic.exact_type
             sums = Quantized(self._book("dst", dst.desc.dims, dtype))
             first = replace(problem, dst=sums, stages=problem.stages[:count])
             rest = Elementwise(

@@ -15,7 +15,7 @@ from onedpy.backends.gpu.gemm.epilogue import blocked_axis, fuses_dynamic_scales
 from onedpy.backends.gpu.gemm.mainloop import Mainloop, MainloopKind, WeightsOrder, select_mainloop
 from onedpy.backends.gpu.gemm.planner import Planner, planner_for
 from onedpy.backends.gpu.gemm.tiling import GemmShape, Tiling
-from onedpy.backends.routed import GatheringMatmul
+from onedpy.backends.nested.routed import GatheringMatmul
 from onedpy.execution.implementation import D, Implementation, Step, dispatch, require
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.layout import RUNTIME

@@ -124,7 +124,7 @@ class Box:
         origin: Sequence[Expr],
         streamed: Collection[Operand] = (),
     ) -> None:
-        """The `streamed` operands are moved by the functions of kernels/arrivals.h."""
+        """The `streamed` operands are moved by the functions of `KernelDevice.arrivals`."""
         self.streamed = streamed
         self.builder = builder
         self.problem = problem

@@ -13,6 +13,7 @@ from onedpy.backends.gpu.portable.builder import (
     THREADS,
     KernelBuilder,
     dims_by_stride,
+    kernel_source,
     power_of_two_for,
 )
 from onedpy.backends.gpu.portable.elementwise import LONG_EPILOGUE
@@ -53,10 +54,14 @@ LAG_BYTES = 7 << 20
 PHASES = ("SUMMARIZES", "MERGES", "APPLIES")
 
 
-def headers(problem: Problem) -> list[str]:
-    """What an image norm's kernel includes, beside the headers of any norm."""
+def shortcuts(problem: Problem) -> dict[str, int]:
+    """The constants that an image norm's kernel has, beside those of any norm.
+
+    A fast logistic function is well within the last place of 16 bits. It takes a fifth of the time,
+    which decides whether a norm with SiLU keeps up with memory.
+    """
     is_narrow = problem.dst.dtype.bits <= 16 and problem.arithmetic is Arithmetic.SINGLE
-    return ["quick_logistic.h"] * (is_narrow and isinstance(problem, ImageNorm))
+    return {"PREFERS_FAST_LOGISTIC": 1} if is_narrow and isinstance(problem, ImageNorm) else {}
 
 
 class Slabs(NamedTuple):
@@ -182,16 +187,12 @@ def image_norm(device: KernelDevice, problem: ImageNorm, buffers: Buffers) -> li
     kernel = partial(_kernel, device, problem, slabs, tiles, buffers)
     if tiles.cluster:
         return [kernel(PHASES).needing(cluster=tiles.cluster)]
-    if not _starts_blocks_in_order(device):
+    if not device.arrivals:
         return [kernel((phase,)) for phase in PHASES]
     builder = KernelBuilder(device, problem)
     count, counters = builder.size("count", slabs.number), builder.pointer(buffers.counters)
     names = {"count": count, "counters": counters}
     return [builder.kernel("clear", ceil_div(slabs.number, THREADS), {}, names), kernel(PHASES)]
-
-
-def _starts_blocks_in_order(device: KernelDevice) -> bool:
-    return device.kind == "cuda"
 
 
 def _kernel(
@@ -248,9 +249,11 @@ def _kernel(
         "THREADS_PER_GROUP": THREADS // power_of_two_for(slabs.groups, THREADS),
         "SUMMARIES_AT_ONCE": SUMMARIES_AT_ONCE,
         "IS_RMS": 0,
+        **shortcuts(problem),
     }
-    included = ["reduce.h", "norm.h", *headers(problem)]
-    included += ["arrivals.h"] * _starts_blocks_in_order(device)
+    template = device.arrivals + kernel_source("image_norm.c")
     blocks = slabs.number if phases == ("MERGES",) else count + lag
-    kernel = builder.kernel("image_norm", blocks, constants, substitutions, included)
+    kernel = builder.kernel(
+        "image_norm", blocks, constants, substitutions, ["reduce.h", "norm.h"], template=template
+    )
     return kernel.needing(may_contract=not problem.batch_invariant)

@@ -196,8 +196,9 @@ class _RowKernel:
             "STORES_PARTS": int(phase is Phase.STORES_PARTS),
             "MERGES_PARTS": int(phase is Phase.MERGES_PARTS),
             "REDUCES": int(isinstance(problem, Reduction)),
+            **image_norm.shortcuts(problem),
         }
-        self.headers = ["reduce.h", f"{problem.kind}.h", *image_norm.headers(problem)]
+        self.headers = ["reduce.h", f"{problem.kind}.h"]
 
     def build(self, summaries: Operand) -> Kernel:
         builder, problem, tiling = self.builder, self.problem, self.tiling

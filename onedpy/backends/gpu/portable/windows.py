@@ -58,7 +58,3 @@ class DepthwiseConvolution(GenericConvolution):
 
     def rank(self, problem: Convolution) -> Rank:
         return Rank.FIRST
-
-
-IMPLEMENTATIONS = {Windows.kind: (GenericWindows,)}
-CONVOLUTIONS = DepthwiseConvolution, GenericConvolution

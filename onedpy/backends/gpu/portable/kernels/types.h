@@ -6,7 +6,8 @@
 //   KERNEL(name), FUNCTION, UNROLL, GLOBAL, SHARED, SHARED_POINTER
 //   THREAD_ID, BLOCK_ID, BARRIER()
 // and, where the hardware has them, WAVE with SHUFFLE_XOR(value, lanes) and WARP_MAX(word), and its
-// own instructions under NATIVE_ROUND, NATIVE_DOT, NATIVE_F16, NATIVE_BF16 and NATIVE_F8.
+// own instructions under NATIVE_ROUND, NATIVE_DOT, NATIVE_F16, NATIVE_BF16, NATIVE_F8 and
+// NATIVE_LOGISTIC.
 
 #ifndef SIZE
 #define SIZE i64  // The type of a size parameter. Its slot in a launch is always 64 bits.
@@ -27,7 +28,11 @@
 #define S32_MAX 2147483647
 #define S32_MIN (-S32_MAX - 1)
 
+#if defined(NATIVE_LOGISTIC) && defined(PREFERS_FAST_LOGISTIC)
+#define logistic fast_logistic
+#else
 #define logistic(x) (1 / (1 + exp(-(x))))
+#endif
 // What a softmax subtracts. It is 0 for values that are all -inf, since -inf less itself is NaN.
 #define shift_for(largest) ((largest) == -F32_INFINITY ? 0 : (largest))
 

@@ -120,15 +120,6 @@ FUNCTION float approx_logistic(float x) {
   return fmaf(tanh, 0.5f, 0.5f);
 }
 
-// This takes two special-function instructions, and is accurate to a few units in the last place.
-FUNCTION float fast_logistic(float x) {
-  constexpr float LOG2_E = 1.4426950408889634f;
-  float power, reciprocal;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -LOG2_E));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1.0f + power));
-  return reciprocal;
-}
-
 // Computes x / y without the branch of the built-in division. All the work on y is shared by the
 // elements that have the same divisor. One Newton step on the quotient rounds it as division does.
 FUNCTION float fast_divide(float x, float y) {

@@ -1,23 +1,18 @@
-"""Concat and long sums on any engine, and the list of every implementation that only nests."""
+"""Concat and long sums, on any engine."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from onedpy.backends.nesting import EXACT_TYPES, Nesting, Viewing, epilogue_of
-from onedpy.backends.regrouped import NestedChannelNorm, NestedInnerProduct, NestedShuffle
+from onedpy.backends.nested.nesting import Nesting, Viewing, epilogue_of
 from onedpy.execution.implementation import Relocated, Step
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives.composite import (
     MAX_TERMS,
-    ChannelNorm,
     Concat,
-    InnerProduct,
     LongSum,
-    Shuffle,
 )
 from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.problem import Elementwise
@@ -61,7 +56,7 @@ class NestedSum(Nesting[LongSum]):
 
     def schedule(self, problem: LongSum, scratch: Scratchpad) -> Sequence[Step]:
         dst, src, stages, steps = problem.dst.desc, problem.src, problem.stages, []
-        desc = MemoryDesc(dst.dims, EXACT_TYPES[problem.arithmetic], dst.dense_tag)
+        desc = MemoryDesc(dst.dims, problem.arithmetic.exact_type, dst.dense_tag)
         total = Quantized(Operand.book(scratch, "total", desc))
         while len(stages) > MAX_TERMS:
             some = Elementwise(src=src, dst=total, stages=stages[:MAX_TERMS])
@@ -69,12 +64,3 @@ class NestedSum(Nesting[LongSum]):
             src, stages = total, stages[MAX_TERMS:]
         last = epilogue_of(replace(problem, stages=stages), src)
         return [*steps, *self.nest(last, scratch, "last")]
-
-
-IMPLEMENTATIONS: dict[str, tuple[type[Any], ...]] = {
-    Concat.kind: (NestedConcat,),
-    LongSum.kind: (NestedSum,),
-    Shuffle.kind: (NestedShuffle,),
-    ChannelNorm.kind: (NestedChannelNorm,),
-    InnerProduct.kind: (NestedInnerProduct,),
-}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onedpy.backends.nesting import EXACT_TYPES, Nesting, Viewing, epilogue_of
+from onedpy.backends.nested.nesting import Nesting, Viewing, epilogue_of
 from onedpy.execution.implementation import Step
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
@@ -30,7 +30,7 @@ class NestedShuffle(Viewing[Shuffle]):
         def transposed(operand: Operand) -> Operand:
             return split(axis, groups, size)(operand).take(swapped)
 
-        dtype, plain = EXACT_TYPES[problem.arithmetic], Tag.plain(range(len(dims)))
+        dtype, plain = problem.arithmetic.exact_type, Tag.plain(range(len(dims)))
         src, first = self.read_as(transposed, problem.src, dtype, plain, scratch)
         reorder = epilogue_of(replace(problem, dst=dst, stages=stages), src)
         return [*first, *self.nest(reorder, scratch, "reorder")]
@@ -40,7 +40,7 @@ class NestedChannelNorm(Viewing[ChannelNorm]):
     """A norm along the last dims of [N, groups, channels of a group, pixels]."""
 
     def result_type(self, problem: ChannelNorm) -> DataType:
-        return EXACT_TYPES[problem.arithmetic.inexact]
+        return problem.arithmetic.inexact.exact_type
 
     def steps(self, problem: ChannelNorm, scratch: Scratchpad) -> Sequence[Step]:
         dims, groups = problem.dst.desc.dims, problem.groups
@@ -70,7 +70,7 @@ class NestedInnerProduct(Nesting[InnerProduct]):
 
     def schedule(self, problem: InnerProduct, scratch: Scratchpad) -> Sequence[Step]:
         order = order_of_terms(problem.weights.data)
-        dtype, layout = EXACT_TYPES[problem.arithmetic.inexact], Tag.plain([0, *order])
+        dtype, layout = problem.arithmetic.inexact.exact_type, Tag.plain([0, *order])
 
         def as_matrix(tensor: Quantized) -> tuple[Quantized, list[Step]]:
             dims = tensor.desc.dims

@@ -1,5 +1,5 @@
-// How a block hands global memory to later blocks of its launch. This is for CUDA, which starts
-// blocks in order, so one that waits for earlier ones cannot keep them from running.
+// How a block hands global memory to later blocks of its launch. The cards start blocks in order,
+// as CUB's scans also assume, so one that waits for earlier ones cannot keep them from running.
 
 // A kernel that waits needs other blocks on its SM, which bounds its registers.
 #define RESIDENT_KERNEL(name, blocks_per_sm) \

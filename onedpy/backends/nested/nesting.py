@@ -14,18 +14,11 @@ from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import RUNTIME, Tag
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives.operand import Operand, Quantized
-from onedpy.primitives.problem import Arithmetic, Elementwise, Problem
+from onedpy.primitives.problem import Elementwise, Problem
 from onedpy.primitives.views import NoView, View, viewed
 from onedpy.runtime.device import Device
 
 P = TypeVar("P", bound=Problem)
-
-EXACT_TYPES = {
-    Arithmetic.INTEGER: DataType.s32,
-    Arithmetic.SINGLE: DataType.f32,
-    Arithmetic.DOUBLE: DataType.f64,
-}
-"""The types in which values wait between two kernels, without being rounded."""
 
 
 class Nesting(Implementation[Device, P]):
@@ -85,7 +78,7 @@ class Viewing(Nesting[P]):
 
     def result_type(self, problem: P) -> DataType:
         """The type in which the result waits."""
-        return EXACT_TYPES[problem.arithmetic] if problem.epilogue else problem.dst.dtype
+        return problem.arithmetic.exact_type if problem.epilogue else problem.dst.dtype
 
     def schedule(self, problem: P, scratch: Scratchpad) -> Sequence[Step]:
         desc = MemoryDesc(problem.dst.desc.dims, self.result_type(problem))

@@ -1,0 +1,1 @@
+"""Implementations that have no kernels, and hand their work to any engine's other ones."""
