@@ -11,7 +11,7 @@ from onedpy.primitives.attr import Attr
 from onedpy.primitives.checks import equal_dims, integer, one_of, real
 from onedpy.primitives.epilogue import parameter
 from onedpy.primitives.formulas import Scalar
-from onedpy.primitives.geometry import MAX_EXTENT, MAX_SPATIAL_RANK, Slide, spatial_rank
+from onedpy.primitives.geometry import MAX_EXTENT, MAX_SPATIAL_RANK, Slide
 from onedpy.primitives.operation import Argument, Descs, Dims, Operation, Role
 from onedpy.primitives.taps import Sliding
 from onedpy.primitives.windows import CHANNELS, USUAL_BETA, Lrn
@@ -42,9 +42,7 @@ class LrnOperation(Operation):
     def check(self, dims: Dims) -> None:
         equal_dims(dims, "src", "dst")
         rank = len(dims["src"])
-        if self.options.alg == "within_channel":
-            spatial_rank(rank)
-        elif not 0 <= rank - 2 <= MAX_SPATIAL_RANK:
+        if not 0 <= rank - 2 <= MAX_SPATIAL_RANK:
             raise InvalidArgument(
                 f"src has {rank} dims: it must be [N, C] and up to {MAX_SPATIAL_RANK} spatial dims"
             )

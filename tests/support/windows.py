@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import onedpy as od
 from onedpy.cli.reference import windows
-from onedpy.cli.reference.interval import Interval
 from onedpy.cli.reference.tolerance import sum_ulps
 from tests.support.layers import Layer
 
@@ -39,7 +38,7 @@ class Pooling(Layer):
         """The reference takes sums to be exact, which those of random floats are not."""
         src = pipeline.source("src")
         axes = list(self.axes(src.low.shape))
-        result = _known(windows.pooling(pipeline, axes, self.alg))
+        result = windows.pooling(pipeline, axes, self.alg)
         if self.alg == "max" or pipeline.formats["src"].bits <= 8:
             return result
         terms = math.prod(axis.taps for axis in axes)
@@ -81,8 +80,4 @@ class Resampling(Layer):
 
     def before_post_ops(self, pipeline, engine_kind):
         _, dims = self.main_dims(pipeline.data["src"].shape)
-        return _known(windows.resampling(pipeline, dims, linear=self.alg == "linear"))
-
-
-def _known(x):
-    return Interval(x.low, x.high)
+        return windows.resampling(pipeline, dims, linear=self.alg == "linear")

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,16 +71,22 @@ def _pooled(image: Array, axes: Sequence[Axis], join: np.ufunc = np.add, start: 
     return result
 
 
+def _gathered(x: Interval, total: Callable[[Array], Array]) -> Interval:
+    """Apply a function that never decreases, and may change the dims, to a known src."""
+    ends = x.map_ends(total)
+    return Interval(ends.low, ends.high)
+
+
 def pooling(pipeline: Pipeline, axes: Sequence[Axis], alg: str) -> Interval:
     """The data's sums must be exact. The largest of no pixels is dst's lowest finite value."""
     x = pipeline.source("src")
     counts = _pooled(np.ones([axis.extent for axis in axes]), axes)
     if alg == "max":
         lowest = pipeline.formats["dst"].lowest
-        y = x.map_ends(lambda end: _pooled(end, axes, np.maximum, -np.inf))
+        y = _gathered(x, lambda end: _pooled(end, axes, np.maximum, -np.inf))
         return y.map_ends(lambda end: np.where(counts, end, lowest))
     taps = math.prod(axis.taps for axis in axes)
-    total = x.map_ends(lambda end: _pooled(end, axes))
+    total = _gathered(x, lambda end: _pooled(end, axes))
     if not x.is_exact:
         total = total.widen(sum_ulps(taps) * pipeline.ulp * _pooled(x.magnitude, axes))
     return pipeline.tolerance.divide(total, counts if alg == "avg_exclude_padding" else taps)
@@ -97,7 +103,7 @@ def lrn(
         for n, slides in zip(dims, sliding, strict=True)
     ]
     terms = size ** sum(sliding)
-    squares = x.map(np.square, 0).map_ends(lambda end: _pooled(end, axes))
+    squares = _gathered(x.map(np.square, 0), lambda end: _pooled(end, axes))
     base = squares.map(lambda total: k + alpha * total / terms)
     base = base.widen(relative=(sum_ulps(terms) + FUNCTION_ULPS) * pipeline.ulp)
     divisor = rows.power(base, beta, pipeline.ulp)
@@ -122,7 +128,7 @@ def resampling(pipeline: Pipeline, dims: Sequence[int], *, linear: bool) -> Inte
         blend = _blend(extents[d], dims[d], linear=linear)
         return np.moveaxis(np.tensordot(blend, image, (1, d)), 0, d)
 
-    y = x.map_ends(lambda end: functools.reduce(resampled, range(2, len(dims)), end))
+    y = _gathered(x, lambda end: functools.reduce(resampled, range(2, len(dims)), end))
     if not linear:
         return y
     ulps = sum(2 * extent + 4 for extent in extents[2:])
