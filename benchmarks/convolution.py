@@ -91,6 +91,11 @@ def layers(stream, impl=None):
         yield Result(f"{name}: int8, requantised", CUDNN, device_us(calls), theirs, impl=used)
 
 
+def ampere(stream):
+    """The same layers on the kernels for the other cards."""
+    return layers(stream, "sm80")
+
+
 def resnet(stream):
     """examples/resnet.py's network with random weights, beside the same model compiled."""
     from transformers import ResNetConfig, ResNetForImageClassification
@@ -124,4 +129,4 @@ def run(stream, work):
 
 if __name__ == "__main__":
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    main(__doc__, layers, resnet)
+    main(__doc__, layers, ampere, resnet)

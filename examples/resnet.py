@@ -190,6 +190,15 @@ def sample(name: str) -> Image.Image:
     return Image.fromarray(getattr(skimage.data, name)())
 
 
+def photograph(path: str) -> Image.Image:
+    try:
+        picture = ImageOps.exif_transpose(Image.open(path))
+    except OSError as error:
+        raise OSError(f"{path} cannot be read: {error}") from error
+    # Pillow would clip 16-bit greys to 8 bits, rather than scale them.
+    return picture.point(lambda grey: grey / 257) if picture.mode.startswith("I") else picture
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photographs", nargs="*", help="by default, four of scikit-image's")
@@ -198,8 +207,9 @@ def main() -> int:
     options = parser.parse_args()
 
     try:
-        given = {path: ImageOps.exif_transpose(Image.open(path)) for path in options.photographs}
-    except OSError as error:
+        given = {path: photograph(path) for path in options.photographs}
+        stream = od.Stream(od.Engine(options.engine))
+    except (OSError, od.Error) as error:
         parser.error(str(error))
     photographs = given or {name: sample(name) for name in PHOTOGRAPHS}
     model = ResNetForImageClassification.from_pretrained(options.model, dtype=torch.float32).eval()
@@ -208,7 +218,7 @@ def main() -> int:
     def batch(pictures: Any) -> torch.Tensor:
         return processor([p.convert("RGB") for p in pictures], return_tensors="pt").pixel_values
 
-    images, stream = batch(photographs.values()), od.Stream(od.Engine(options.engine))
+    images = batch(photographs.values())
     ranges = calibrate(model, batch(map(sample, CALIBRATION)))
     network = QuantizedResNet(stream, model, ranges, tuple(images.shape))
     network.images.write(images.numpy())

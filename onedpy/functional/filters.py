@@ -31,7 +31,7 @@ def convolution(
     weights: Any,
     bias: Any = None,
     strides: PerDim = 1,
-    padding: Padding = 0,
+    padding: Padding | str = 0,
     dilation: PerDim = 1,
     groups: int = 1,
     *,
@@ -48,7 +48,8 @@ def convolution(
             order, and channels last is fastest.
         weights: [OC, IC / groups, *kernel]. `convolution_pd` can keep them in a faster layout.
         bias: [OC].
-        strides, padding, dilation, groups: As for `convolution_pd`.
+        strides, padding, dilation, groups: As for `convolution_pd`. The padding may also be
+            "valid", which is none, or "same", which keeps the size if there is no stride.
         scales, zero_points: By tensor: "src" for x, "weights" and "dst". Each is a number, a vector
             with one for each channel, which for the weights is OC, or a tensor of the full rank.
         post_ops, dtype, out: As for `matmul`.
@@ -83,12 +84,12 @@ def deconvolution(
     dtype: object = None,
     out: Any = None,
 ) -> Any:
-    """Compute the adjoint of a convolution, with the arguments of PyTorch's `conv_transpose2d`.
+    """Compute a transposed convolution, as PyTorch's `conv_transpose2d` does, but with OC first.
 
     Args:
         x, bias, scales, zero_points, post_ops, dtype, out: As for `convolution`.
-        weights: [OC, IC / groups, *kernel], as in oneDNN. Without groups, that is PyTorch's
-            `weight.transpose(0, 1)`.
+        weights: [OC, IC / groups, *kernel], as in oneDNN. That is PyTorch's
+            `weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)`.
         strides, padding, groups, dilation: As for `deconvolution_pd`.
         output_padding: The pixels to add at the end of each spatial dim.
 
@@ -149,9 +150,15 @@ class ConvolutionRequest(NamedTuple):
     def _options(self, src: Shape, weights: Shape) -> Options:
         """Output padding is so much less padding after the image."""
         kernel = tuple(int(extent) for extent in weights)
+        is_named = self.padding in ("same", "valid") and not self.transposed
+        padding = 0 if is_named else self.padding
         window, groups = Options.of(
-            len(src), kernel, self.strides, self.padding, self.dilation, self.groups
+            len(src), kernel, self.strides, padding, self.dilation, self.groups
         )
+        if is_named and self.padding == "same":
+            if any(slide.stride > 1 for slide in window):
+                raise InvalidArgument('with strides, give the padding in numbers and not as "same"')
+            window = Window(s._replace(before=(s.span - 1) // 2, after=s.span // 2) for s in window)
         extra = per_dim("output_padding", self.output_padding, len(window))
         slides = (
             slide._replace(

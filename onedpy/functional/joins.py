@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from onedpy.errors import InvalidArgument
 from onedpy.functional.calls import call
-from onedpy.functional.keywords import PostOps, chain_of, parameters, present
+from onedpy.functional.keywords import PostOps, chain_of, frozen, parameters, present
 from onedpy.functional.products import product_type
 from onedpy.functional.requests import (
     Chain,
@@ -57,7 +57,7 @@ def add_n(
     dtype: object = None,
     out: Any = None,
 ) -> Any:
-    """Compute Σ scales[i] × arrays[i], and round it once. It has the first one's memory order.
+    """Compute Σ scales[i] × arrays[i] in f32, or f64. It has the first one's memory order.
 
     Args:
         arrays: A list of arrays or Memories, as for `matmul`, with equal dims.
@@ -73,7 +73,7 @@ def add_n(
     [12.0, 24.0]
     """
     chain, operands = chain_of(post_ops, out)
-    request = SumRequest(dtype, tuple(scales) if isinstance(scales, list) else scales, chain)
+    request = SumRequest(dtype, frozen(scales), chain)
     return call(request, present(dst=out) | _by_name(arrays) | operands)[0]
 
 

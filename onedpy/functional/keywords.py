@@ -11,6 +11,8 @@ from numbers import Integral
 from types import NoneType
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from onedpy.errors import InvalidArgument
 from onedpy.functional.requests import Chain, Groups, Shape
 from onedpy.primitives.post_ops import Eltwise, Sum
@@ -42,8 +44,10 @@ def axes_of(what: str, axes: Iterable[int] | int | None) -> Shape | None:
 
 
 def frozen(value: Any) -> Any:
-    """Nested sequences as tuples, and integers as Python's. What else it meets is refused later."""
-    if isinstance(value, Iterable) and not isinstance(value, str):
+    """Arrays and sequences as tuples, and integers as Python's. Anything else is refused later."""
+    if isinstance(value, np.ndarray):
+        return frozen(value.tolist())
+    if isinstance(value, (tuple, list, range)):
         return tuple(frozen(item) for item in value)
     return operator.index(value) if isinstance(value, Integral) else value
 

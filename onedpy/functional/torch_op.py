@@ -89,9 +89,16 @@ def _without_floats(name: str, value: Any, floats: list[float]) -> Any:
     if isinstance(value, (Real, torch.SymFloat)):
         floats.append(float(value))
         return "..."
+    _require_no_tensor(name, value)
+    return value
+
+
+def _require_no_tensor(name: str, value: Any) -> None:
+    """torch.jit.trace turns sizes into tensors, whose values would be frozen into the trace."""
     if isinstance(value, Tensor):
         raise InvalidArgument(f"{name} must be a single value, not a tensor")
-    return value
+    for item in value if isinstance(value, tuple) else ():
+        _require_no_tensor(f"each entry of {name}", item)
 
 
 def _with_floats(name: str, value: Any, floats: Iterator[float]) -> Any:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from numbers import Real
 from typing import Any, NamedTuple
 
 from onedpy.errors import InvalidArgument
 from onedpy.functional.calls import call
-from onedpy.functional.keywords import axes_of, frozen, present
+from onedpy.functional.keywords import frozen, present
 from onedpy.functional.requests import (
     Shape,
     Tensors,
@@ -34,6 +34,8 @@ from onedpy.primitives.lrn import LrnOperation, LrnOptions
 from onedpy.primitives.operation import Descs, Operation
 from onedpy.primitives.pooling import PoolingOperation, PoolingOptions
 
+FIXED_ONE = 2**44
+"""A request holds a scale factor in fixed point, in which this is 1."""
 MAX_DENOMINATOR = 10**6
 """A scale factor is read as the nearest fraction that has no larger denominator."""
 
@@ -77,8 +79,8 @@ def avg_pool(
     kernel: PerDim | None = None,
     strides: PerDim | None = None,
     padding: Padding = 0,
-    dilation: PerDim = 1,
     *,
+    dilation: PerDim = 1,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     dtype: object = None,
@@ -150,7 +152,8 @@ def resample(
             result has its memory order.
         size: The result's spatial dims: one number, or one for each. By default they are `out`'s.
         scale_factor: Instead of `size`, what x's are multiplied by, before they are rounded down.
-        alg: nearest or linear, as for `resampling_pd`.
+            It only chooses the size, as with PyTorch's `recompute_scale_factor=True`.
+        alg: nearest, which is PyTorch's "nearest-exact", or linear, in any number of dims.
         dtype: The result's type. By default nearest keeps x's, and linear gives x's float type of
             16 bits or more, or else f32.
         out: An array or a Memory to write the result to, and to return.
@@ -162,11 +165,11 @@ def resample(
     >>> od.resample(x, 4).tolist(), od.resample(x, scale_factor=2, alg="linear").tolist()
     ([[[0.0, 0.0, 4.0, 4.0]]], [[[0.0, 1.0, 3.0, 4.0]]])
     """
-    # A tracer hides a lone float from `results`, which needs it for the shape.
-    factors = tuple(scale_factor) if isinstance(scale_factor, Iterable) else (scale_factor,)
-    request = ResamplingRequest(
-        dtype, alg, axes_of("size", size), None if scale_factor is None else factors
-    )
+    # A tracer hides floats from `results`, which needs them for the shape, so they become integers.
+    given = frozen(scale_factor)
+    factors = () if given is None else given if isinstance(given, tuple) else (given,)
+    fixed = [operator.index(int(real("scale_factor", f, least=0) * FIXED_ONE)) for f in factors]
+    request = ResamplingRequest(dtype, alg, frozen(size), tuple(fixed) or None)
     return call(request, present(dst=out) | {"src": x})[0]
 
 
@@ -183,9 +186,13 @@ class PoolingRequest(NamedTuple):
 
     def results(self, given: Tensors) -> Tensors:
         src = given["src"]
-        window = self._options(src.shape).window
-        shape = (*src.shape[:2], *window.outputs(src.shape[2:]))
-        window.check(src.shape, shape, ("x", "the result"))
+        # The mean of a whole image needs no window, which would fix the size for a tracer.
+        if (self.kernel, self.padding, self.is_max) == (None, 0, False):
+            shape = (*src.shape[:2], *[1] * spatial_rank(len(src.shape)))
+        else:
+            window = self._options(src.shape).window
+            shape = (*src.shape[:2], *window.outputs(src.shape[2:]))
+            window.check(src.shape, shape, ("x", "the result"))
         dtype = own_type(src) if self.is_max else float_type(src.dtype)
         return dst_of(given, shape, self.dtype, dtype, order_of(src))
 
@@ -242,8 +249,8 @@ class LrnRequest(NamedTuple):
 class ResamplingRequest(NamedTuple):
     dtype: Any
     alg: str
-    size: Shape | None
-    factors: tuple[Any, ...] | None
+    size: Any
+    scale_factor: tuple[int, ...] | None
 
     def results(self, given: Tensors) -> Tensors:
         src = given["src"]
@@ -257,18 +264,15 @@ class ResamplingRequest(NamedTuple):
 
     def _image(self, given: Tensors) -> Iterable[int]:
         shape = given["src"].shape
-
-        def each(what: str, values: Sequence[Any]) -> Sequence[Any]:
-            value = values[0] if len(values) == 1 and isinstance(values[0], Real) else values
-            return per_dim(what, value, spatial_rank(len(shape)))
-
-        if self.size is None and self.factors is None and "dst" in given:
+        rank = spatial_rank(len(shape))
+        if self.size is None and self.scale_factor is None and "dst" in given:
             return given["dst"].shape[2:]
-        if self.size is not None and self.factors is None:
-            return (integer("size", n, 0, MAX_EXTENT) for n in each("size", self.size))
-        if self.factors is None or self.size is not None:
+        if self.size is not None and self.scale_factor is None:
+            return (integer("size", n, 0, MAX_EXTENT) for n in per_dim("size", self.size, rank))
+        if self.scale_factor is None or self.size is not None:
             raise InvalidArgument("give either size or scale_factor")
         # The float nearest to 0.7 is a little less, but 10 pixels are meant to become 7.
-        factors = (real("scale_factor", x, least=0) for x in each("scale_factor", self.factors))
-        ratios = (Fraction(x).limit_denominator(MAX_DENOMINATOR) for x in factors)
+        each = self.scale_factor * rank if len(self.scale_factor) == 1 else self.scale_factor
+        factors = (Fraction(x, FIXED_ONE) for x in per_dim("scale_factor", each, rank))
+        ratios = (factor.limit_denominator(MAX_DENOMINATOR) for factor in factors)
         return (n * r.numerator // r.denominator for n, r in zip(shape[2:], ratios, strict=True))

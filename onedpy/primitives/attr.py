@@ -257,10 +257,10 @@ class Attr:
         """Whether the primitive computes dst's scales, as an output."""
         return "dst" in self.scales and self.scales["dst"].dynamic
 
-    def check_dst(self, dst: MemoryDesc) -> None:
+    def check_dst(self, dst: MemoryDesc, *, is_image: bool) -> None:
         """Raise unless the dynamic scales and zero points, if there are any, suit this dst."""
         if self.is_dynamic and self.batch_invariant:
-            _check_scales_are_per_row(self.scales["dst"], dst)
+            _check_scales_are_per_row(self.scales["dst"], dst, 1 if is_image else dst.rank - 1)
         if self.is_dynamic and "dst" in self.zero_points:
             _check_zero_points_fit(self.zero_points["dst"].dtype, dst.dtype)
 
@@ -271,13 +271,16 @@ def _tensor_name(what: str, key: object) -> str:
     return str(key) if is_source else one_of(f"{what} key", key, QUANTISABLE)
 
 
-def _check_scales_are_per_row(scales: Scales, dst: MemoryDesc) -> None:
-    """Check batch invariance: rows that shared a dynamic scale would depend on one another."""
-    for d, extent in enumerate(dst.dims[:-1]):
+def _check_scales_are_per_row(scales: Scales, dst: MemoryDesc, outer: int) -> None:
+    """Check batch invariance: rows that shared a dynamic scale would depend on one another.
+
+    The first `outer` dims count the rows. Of an image, a row is a whole sample.
+    """
+    for d, extent in enumerate(dst.dims[:outer]):
         is_shared = d not in scales.axes or scales.group_sizes(dst.rank)[d] > 1
-        if is_shared and (extent != 1 or d == dst.rank - 2):
+        if is_shared and (extent != 1 or d == outer - 1):
             raise InvalidArgument(
-                f"batch_invariant needs a dynamic scale for each row of dst, got {scales}"
+                f"batch_invariant needs a dynamic scale for each row or image of dst, got {scales}"
             )
 
 

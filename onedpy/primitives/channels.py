@@ -13,6 +13,7 @@ from onedpy.primitives.checks import checked_desc, equal_dims, flag
 from onedpy.primitives.composite import ChannelNorm
 from onedpy.primitives.epilogue import NormalizeStage, affine
 from onedpy.primitives.formulas import Scalar
+from onedpy.primitives.geometry import channels_last
 from onedpy.primitives.operand import Operand
 from onedpy.primitives.operation import Argument, Descs, Dims, Operation, Role, floats
 from onedpy.primitives.problem import Elementwise, Problem
@@ -28,6 +29,7 @@ class ChannelNormOptions(NamedTuple):
 
 
 class ChannelNormOperation(Operation):
+    has_images = True
     table = (
         Argument("src", layout_like="dst"),
         Argument("dst", Role.OUTPUT, may_alias=("src",), layout_like="src"),
@@ -41,9 +43,7 @@ class ChannelNormOperation(Operation):
         src, groups = dims["src"], self.options.groups
         statistics = statistics_dims(src, groups)
         if groups and (src[1] == RUNTIME or src[1] % groups):
-            raise InvalidArgument(
-                f"groups is {groups}: it must divide the channels of src {src}, which must be known"
-            )
+            raise InvalidArgument(f"groups is {groups}: it must divide a fixed C in src {src}")
         expected = dict.fromkeys(AFFINE, src[1:2]) | dict.fromkeys(STATISTICS, statistics)
         for name in expected.keys() & dims.keys():
             if dims[name] != expected[name]:
@@ -63,7 +63,7 @@ class ChannelNormOperation(Operation):
         def layout(operand: Operand) -> MemoryDesc:
             declared = self.arguments[operand.name]
             is_image = operand.name in IMAGES
-            return MemoryDesc(declared.dims, declared.dtype, "axb" if is_image else None)
+            return (channels_last if is_image else MemoryDesc)(declared.dims, declared.dtype)
 
         return super().with_layouts(layout)
 

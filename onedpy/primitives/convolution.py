@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar, NamedTuple
@@ -19,6 +20,8 @@ from onedpy.primitives.operand import Operand
 from onedpy.primitives.operation import Argument, Descs, Dims, Operation, Role
 from onedpy.runtime.engine import Engine
 
+NOMINAL_PIXELS = 1 << 20
+"""While kernels are chosen, a runtime batch has no more images than hold so many pixels."""
 ONLY_RUNTIME_DIMS = "only the batch and the image's size may be RUNTIME"
 
 
@@ -49,6 +52,7 @@ class Options(NamedTuple):
 
 class ConvolutionOperation(Operation):
     name = "convolution"
+    has_images = True
     table = (
         Argument("src"),
         Argument("weights", parameter="w_md"),
@@ -67,11 +71,13 @@ class ConvolutionOperation(Operation):
             )
         window.check(dims[image], dims[result], self.image_and_result)
         src, weights, dst = dims["src"], dims["weights"], dims["dst"]
-        if weights[0] % groups or (weights[0], weights[1] * groups) != (dst[1], src[1]):
+        if src[1] != weights[1] * groups or weights[0] % groups:
             raise InvalidArgument(
-                f"src {src} and dst {dst} need weights of [OC, IC / groups, *kernel], where groups "
-                f"divides both IC and OC: weights are {weights}, and groups is {groups}"
+                f"src {src} has {src[1]} channels in dim 1, and groups is {groups}: the weights "
+                f"must be [OC, IC / groups, *kernel], where groups divides both, not {weights}"
             )
+        if dst[1] != weights[0]:
+            raise InvalidArgument(f"dst {dst} must have the OC of the weights {weights} in dim 1")
         if max(src[0], *weights[:2], weights[1] * window.taps) > MAX_DIM:
             raise InvalidArgument(
                 f"src {src} and weights {weights}: the batch, the channels and the terms of a sum "
@@ -85,6 +91,10 @@ class ConvolutionOperation(Operation):
     def derived_dims(self, dims: Dims, default: int) -> Dims:
         names = self.image_and_result
         completed = self.options.window.completed(dims[names[0]], dims[names[1]], default)
+        if default != RUNTIME and self.tensors["src"].dims[0] == RUNTIME:
+            fitting = NOMINAL_PIXELS // max(math.prod(completed[0][2:]), 1)
+            batch = max(min(default, fitting), 1)
+            completed = (batch, *completed[0][1:]), (batch, *completed[1][1:])
         return {**dims, **dict(zip(names, completed, strict=True))}
 
     def span(self, name: str, dims: Dims) -> tuple[int, ...]:
@@ -103,10 +113,16 @@ class ConvolutionOperation(Operation):
         (window, groups), stages = self.options, list[Stage]()
         src, weights = self.quantized("src", descs), self.quantized("weights", descs)
         summed = range(1, src.desc.rank)
-        if src.scales and not any(map(src.scales.varies, summed)):
+
+        def is_constant_in_a_sum(name: str) -> bool:
+            """The declared dims decide, so that every runtime shape has the same kind of sums."""
+            scales = self.operand(name, self.arguments)
+            return bool(scales and not any(map(scales.varies, summed)))
+
+        if src.scales and is_constant_in_a_sum("src_scales"):
             stages.append(BinaryStage("mul", src.scales))
             src = replace(src, scales=None)
-        if weights.scales and not any(map(weights.scales.varies, summed)):
+        if weights.scales and is_constant_in_a_sum("weights_scales"):
             stages.append(BinaryStage("mul", weights.scales.take([1, 0, *summed[1:]])))
             weights = replace(weights, scales=None)
         if bias := self.operand("bias", descs):

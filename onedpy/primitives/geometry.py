@@ -7,6 +7,8 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from onedpy.errors import InvalidArgument
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
@@ -147,18 +149,21 @@ def spatial_rank(rank: int) -> int:
 
 def per_dim(what: str, value: Any, count: int) -> Sequence[Any]:
     """A user's number or sequence, as one entry for each of `count` spatial dims."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
     if isinstance(value, numbers.Number):
         return [value] * count
-    if isinstance(value, str) or not hasattr(value, "__len__") or len(value) != count:
+    if isinstance(value, str) or not isinstance(value, Sequence) or len(value) != count:
+        pairs = ", which may be a pair as in [(2, 0)]" * (what == "padding")
         raise InvalidArgument(
-            f"{what} must be one number, or one entry for each of the {count} spatial dims, "
-            f"not {value!r}"
+            f"{what} must be one number, or one entry for each of the {count} spatial dims"
+            f"{pairs}, not {value!r}"
         )
     return list(value)
 
 
 def _before_and_after(padding: Any) -> tuple[int, int]:
-    is_pair = hasattr(padding, "__len__") and len(padding) == 2
+    is_pair = isinstance(padding, Sequence) and len(padding) == 2
     before, after = padding if is_pair else (padding, padding)
     return (
         integer("padding", before, 0, MAX_EXTENT),

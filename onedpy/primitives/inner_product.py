@@ -17,10 +17,10 @@ from onedpy.primitives.checks import MAX_DIM, check_factors
 from onedpy.primitives.composite import InnerProduct, order_of_terms
 from onedpy.primitives.epilogue import BinaryStage, Stage
 from onedpy.primitives.matmul import MatmulOperation
-from onedpy.primitives.operand import Operand, Quantized
+from onedpy.primitives.operand import Operand, Quantized, mapped
 from onedpy.primitives.operation import Descs, Dims
 from onedpy.primitives.problem import Problem
-from onedpy.primitives.views import NoView, View, merge, viewed
+from onedpy.primitives.views import NoView, View, merge
 from onedpy.runtime.engine import Engine
 
 
@@ -47,14 +47,22 @@ class InnerProductOperation(MatmulOperation):
         yield [("src", 1), ("weights", 1)]
         yield [("weights", 0), ("dst", 1)]
 
+    def span(self, name: str, dims: Dims) -> tuple[int, ...]:
+        is_vector = name == "bias" and dict(self.given)[name].rank == 1
+        return dims["dst"][is_vector:]
+
     def operand(self, name: str, descs: Descs) -> Operand | None:
         found = super().operand(name, descs)
+        if found and name == "bias":
+            return Operand(name, found.desc.with_rank(2))
         if not (found and name.startswith(("src", "weights")) and self._flatten):
             return found
         matrix = self._flatten(found)
         return matrix.mT if name.startswith("weights") else matrix
 
     def user_desc(self, name: str, desc: MemoryDesc) -> MemoryDesc:
+        if name == "bias":
+            return MemoryDesc(self.arguments[name].dims, desc.dtype)
         return desc.mT if name.startswith("weights") and self._flatten else desc
 
     def lower(self, descs: Descs) -> Problem:
@@ -86,7 +94,7 @@ class InnerProductOperation(MatmulOperation):
         operands = tuple(MatmulOperation.operand(self, name, descs) for name in names)
         with contextlib.suppress(NoView):
             view = merge(order_of_terms(Operand("weights", descs["weights"])), descs["src"].dims)
-            viewed(operands, view)
+            mapped(operands, view)
             return view
         return None
 

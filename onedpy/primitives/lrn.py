@@ -36,6 +36,7 @@ class LrnOptions(NamedTuple):
 
 class LrnOperation(Operation):
     name = "lrn"
+    has_images = True
     table = (Argument("src"), Argument("dst", Role.OUTPUT, layout_like="src"))
     options: LrnOptions
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.scratchpad import Scratchpad
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -113,12 +115,20 @@ class Quantized:
         return max(self.dtype.max - low, high - self.dtype.min)
 
 
-def mapped(holder: Any, change: Callable[[Operand], Operand]) -> Any:
-    """An operand, a tensor or a stage, with a change made to every operand. None stays None."""
-    if holder is None or isinstance(holder, Operand):
-        return holder and change(holder)
-    parts = {field.name: getattr(holder, field.name) for field in fields(holder)}
-    return replace(holder, **{k: change(v) for k, v in parts.items() if isinstance(v, Operand)})
+def mapped(holder: T, change: Callable[[Operand], Operand]) -> T:
+    """An operand, a tensor, a stage, a problem or a tuple of those, with every operand changed."""
+
+    def convert(part: Any) -> Any:
+        if isinstance(part, Operand):
+            return change(part)
+        if type(part) is tuple:
+            return tuple(map(convert, part))
+        if hasattr(type(part), "operands"):
+            return replace(part, **{f.name: convert(getattr(part, f.name)) for f in fields(part)})
+        return part
+
+    converted: T = convert(holder)
+    return converted
 
 
 def flipped(holder: Any) -> Any:

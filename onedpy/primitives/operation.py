@@ -77,6 +77,8 @@ class Operation(ABC):
 
     name: ClassVar[str]
     table: ClassVar[tuple[Argument, ...]]
+    has_images: ClassVar[bool] = False
+    """Whether dst is [N, C, *spatial], in which only the samples are independent."""
 
     given: tuple[tuple[str, MemoryDesc], ...]
     attr: Attr
@@ -161,7 +163,7 @@ class Operation(ABC):
         self.check(dims)
         descs = {**self.tensors, **self.auxiliary_descs(dims)}
         self._check_types(descs)
-        self.attr.check_dst(self.tensors["dst"])
+        self.attr.check_dst(self.tensors["dst"], is_image=self.has_images)
         self.check_outputs(descs)
         return descs
 

@@ -27,6 +27,7 @@ class PoolingOptions(NamedTuple):
 
 class PoolingOperation(Operation):
     name = "pooling"
+    has_images = True
     table = (Argument("src"), Argument("dst", Role.OUTPUT, layout_like="src"))
     options: PoolingOptions
 

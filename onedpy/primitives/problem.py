@@ -180,7 +180,7 @@ class Matmul(Problem):
     src_rows: Operand | None = None
     """The row of src that each row of dst is computed from. Only a `GatheringMatmul` meets this."""
     unfolding: Unfolding | None = None
-    """Where src really is. Only an `UnfoldingMatmul` meets this, and `correction`."""
+    """Where src really is. Only a `TensorCoreMatmul` meets this, and `correction`."""
     correction: Correction | None = None
     """Zero-point compensation from sums that are given, which comes before the stages."""
     has_pixels: bool = False

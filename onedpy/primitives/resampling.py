@@ -20,6 +20,7 @@ ALGORITHMS = {"nearest": Nearest(), "linear": Linear()}
 
 class ResamplingOperation(Operation):
     name = "resampling"
+    has_images = True
     table = (Argument("src"), Argument("dst", Role.OUTPUT, layout_like="src"))
     options: str
 

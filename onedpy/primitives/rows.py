@@ -10,9 +10,9 @@ from typing import ClassVar
 from onedpy.memory.dtypes import DataType
 from onedpy.primitives.epilogue import BinaryStage, Stage, value
 from onedpy.primitives.formulas import Math, Value
-from onedpy.primitives.operand import Operand
+from onedpy.primitives.operand import Operand, mapped
 from onedpy.primitives.problem import Arithmetic, Elementwise, Problem
-from onedpy.primitives.views import NoView, merge, viewed
+from onedpy.primitives.views import NoView, merge
 
 NORMS = ("norm_lp_max", "norm_lp_sum", "norm_lp_power_p_max", "norm_lp_power_p_sum")
 REDUCTIONS = ("max", "min", "sum", "mul", "mean", *NORMS)
@@ -107,7 +107,7 @@ class ImageNorm(Norm):
                 src=self.src, dst=self.dst, stages=self.stages, dynamic=self.dynamic
             )
             with contextlib.suppress(NoView):
-                return viewed(whole, merge((1, 2), dims))
+                return mapped(whole, merge((1, 2), dims))
         return None
 
 

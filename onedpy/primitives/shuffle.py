@@ -36,7 +36,7 @@ class ShuffleOperation(Operation):
         (groups, axis), src = self.options, dims["src"]
         if src[axis] == RUNTIME or src[axis] % groups:
             raise InvalidArgument(
-                f"groups is {groups}: it must divide axis {axis} of src {src}, which must be known"
+                f"groups is {groups}: it must divide a fixed axis {axis} in src {src}"
             )
 
     def lower(self, descs: Descs) -> Shuffle:

@@ -54,7 +54,7 @@ def sum_pd(
     scales: Sequence[float] | None = None,
     impl: str | None = None,
 ) -> PrimitiveDesc:
-    """Describe dst = post_ops(Σ scales[i] × source i), which is rounded once.
+    """Describe dst = post_ops(Σ scales[i] × source i), in f32 unless a tensor is f64.
 
     Args:
         engine: The engine to run on.

@@ -9,19 +9,17 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, TypeAlias, TypeVar
+from dataclasses import dataclass, replace
+from typing import TypeAlias, TypeVar
 
 from onedpy.errors import InvalidArgument
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.layout import RUNTIME, Axis, ceil_div
 from onedpy.memory.reshape import reshape_axes
-from onedpy.primitives.epilogue import Stage
-from onedpy.primitives.operand import Operand, Quantized
+from onedpy.primitives.operand import Operand, mapped
 from onedpy.primitives.problem import Problem
 
 View: TypeAlias = Callable[[Operand], Operand]
-T = TypeVar("T")
 P = TypeVar("P", bound=Problem)
 
 
@@ -35,24 +33,6 @@ class _Dim:
     padded: int = 1
     axis: Axis = Axis(0)  # noqa: RUF009
     group: int = 1
-
-
-def viewed(part: T, view: View) -> T:
-    """An operand, a tensor, a problem or some stages, with the view of every operand."""
-
-    def convert(value: Any) -> Any:
-        if isinstance(value, Operand):
-            return view(value)
-        if type(value) is tuple:
-            return tuple(map(convert, value))
-        if isinstance(value, Problem | Quantized | Stage):
-            return replace(
-                value, **{f.name: convert(getattr(value, f.name)) for f in fields(value)}
-            )
-        return value
-
-    converted: T = convert(part)
-    return converted
 
 
 def merge(order: Sequence[int], dims: Sequence[int]) -> View:
@@ -114,7 +94,7 @@ def with_flat_images(problem: P) -> P:
     dims = problem.dst.desc.dims
     if len(dims) > 3 and not problem.is_runtime and not problem.dst.desc.is_empty:
         with contextlib.suppress(NoView):
-            return viewed(problem, merge(range(2, len(dims)), dims))
+            return mapped(problem, merge(range(2, len(dims)), dims))
     return problem
 
 

@@ -271,7 +271,6 @@ def test_a_nan_reaches_only_the_sums_that_read_it(cpu, stream, best):
 def test_what_is_left_to_numpy(cpu, best):
     shape = SHAPES["several blocks of pixels and of K"]
     assert F32.pd(cpu, shape).impl == best
-    assert F32.pd(cpu, SHAPES["pointwise with a stride"]).impl == "cpu:small"
     for tensor, mask, reason in ("src", 1, "between pixels"), ("weights", 2, "within a filter"):
         case = Case("u8:s8:s32", zero_points={tensor: mask})
         assert reason in case.pd(cpu, shape).declined[best]

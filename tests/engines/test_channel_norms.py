@@ -51,7 +51,7 @@ def test_rows_that_several_blocks_share(engine, case, shape):
 
 @pytest.mark.engines("cuda")
 @pytest.mark.parametrize("layouts", [None, LAST], ids=["first", "last"])
-@pytest.mark.parametrize("shape", ["5x320x64x64", "1x128x300x200", "3x32x131x127"])
+@pytest.mark.parametrize("shape", ["5x320x64x64", "1x128x300x200", "3x32x131x127", "2x1280x7x7"])
 def test_images_of_many_slabs(engine, layouts, shape):
     case = ChannelNorm("bf16:bf16", layouts, groups=32, post_ops=SILU, in_place=IN_PLACE)
     check(engine, case, shape)
@@ -81,12 +81,22 @@ def test_in_place_and_repeatable(engine, case):
     check_repeats(engine, case, LARGE)
 
 
-def test_a_sample_does_not_depend_on_its_batch(engine):
-    case = GROUPS_LAST.but(options={"batch_invariant": True})
+@named(first=GROUPS_FIRST, last=BATCH_LAST.but(groups=4))
+def test_a_sample_does_not_depend_on_its_batch(engine, case):
+    case = case.but(options={"batch_invariant": True})
     check_parts(engine, case, LARGE, {"1x40x33x32": dict.fromkeys(("src", "dst"), np.s_[1:])})
 
 
-@OWN_STATISTICS
+def test_batch_invariant_takes_a_dynamic_scale_for_each_image_but_not_one_for_all(cpu):
+    case = ChannelNorm("f32:s8", groups=4, options={"batch_invariant": True})
+    check(cpu, case.but(scales={"dst": Param(0, dynamic=True)}), SMALL)
+    with pytest.raises(od.InvalidArgument, match="each row or image"):
+        case.but(scales={"dst": Param(1, dynamic=True)}).pd(cpu, SMALL)
+
+
+@named(
+    first=GROUPS_FIRST, last=GROUPS_LAST, batch=BATCH_LAST, batch_first=BATCH_LAST.but(layouts=None)
+)
 def test_scratch_does_not_shrink_as_the_images_grow(engine, case):
     pd = case.pd(engine, SMALL)
     shapes = ("1x40x1x1", "1x40x2x2", SMALL, LARGE, "2x40x300x300", "9x40x300x301")

@@ -159,7 +159,7 @@ def f32(*dims):
     ("make", "descs", "options", "message"),
     [
         (od.prelu_pd, (f32(2, 3), f32(3), f32(2, 3)), {}, "each must be 1 or as in src"),
-        (od.shuffle_pd, (f32(2, 6), f32(2, 6)), {"groups": 4}, "must divide axis 1"),
+        (od.shuffle_pd, (f32(2, 6), f32(2, 6)), {"groups": 4}, "must divide a fixed axis 1"),
         (od.shuffle_pd, (f32(6), f32(6)), {"groups": 2}, "axis must be an integer from -1 to 0"),
         (od.concat_pd, ([], f32(2)), {"axis": 0}, "one MemoryDesc or more"),
         (od.concat_pd, ([f32(1), 1], f32(2)), {"axis": 0}, r"src_mds\[1\] must be a MemoryDesc"),

@@ -48,6 +48,10 @@ CASES = {
         ),
         "1x6x5:4x6x3",
     ),
+    "one_group_of_zero_points": (
+        ZERO_POINT.but(zero_points={"src": Param((2, 3), groups=(8, 8))}),
+        "2x32x5x4:8x32x3x3",
+    ),
     "transposed": (
         ZERO_POINT.but(transposed=True, strides=(3, 2), dilation=(1, 2), groups=2),
         "2x8x3x4:6x4x4x3",
@@ -85,6 +89,24 @@ def test_pieces_cover_the_image_and_bound_the_scratch(engine, monkeypatch):
     pd = case.pd(engine, "3x3x15x13:24x3x3x3", "unfolding")
     sizes = {pd.desc("scratchpad", src=MD((n, 3, 15, 13), "u8", "acdb")).size for n in (3, 300)}
     assert len(sizes) == 1
+
+
+def test_scales_that_stop_varying_at_one_pixel_keep_their_zero_points(engine):
+    each = {"src": Param((0, 2))}
+    case = Convolution("u8:s8:f32", scales=each, zero_points=each, runtime="I")
+    data = {"src": 10, "weights": 1, "src_scales": 1, "src_zero_points": [[[1]], [[7]]]}
+    check(engine, case, "2x1x1:1x1x1", data=data, expect=[[[9]], [[3]]])
+
+
+@pytest.mark.parametrize("taps", [1, 3])
+def test_the_scratch_for_a_whole_buffer_serves_a_crop_of_it(engine, taps):
+    def crop(width):
+        return MD((1, 64, 32, width), "bf16", strides=(65536, 1, 2048, 64))
+
+    weights, image = MD((64, 64, taps, taps), "bf16", "any"), crop(od.RUNTIME)
+    pd = od.convolution_pd(engine, image, weights, image, padding=taps // 2)
+    sizes = [pd.desc("scratchpad", src=crop(width)).size for width in (1, 31, 32)]
+    assert sizes == sorted(sizes)
 
 
 def test_a_group_never_reads_its_neighbours_nan(engine):

@@ -157,10 +157,18 @@ def test_one_primitive_serves_every_batch_and_image(engine, case):
     check(engine, case.but(runtime="acd"), *(shape.format(channels) for shape in shapes))
 
 
+GLOBAL_MEAN = Pooling("f32:f32", LAST, alg=MEAN, kernel=70, padding=0, runtime="a")
+
+
 def test_an_image_does_not_depend_on_its_batch(engine):
-    case, shape = CASES["global_mean"]
-    case = case.but(layouts=LAST, runtime="a", options={"batch_invariant": True})
-    check_parts(engine, case, shape, {"1x40x7x7": {"src": np.s_[1:2], "dst": np.s_[1:2]}})
+    case, second = GLOBAL_MEAN.but(options={"batch_invariant": True}), np.s_[1:2]
+    check_parts(engine, case, "9x40x70x70", {"1x40x70x70": {"src": second, "dst": second}})
+
+
+def test_scratch_does_not_shrink_as_the_batch_grows(engine):
+    pd, batches = GLOBAL_MEAN.pd(engine, "1x256x70x70"), (1, 2, 64, 256, 1024, 4096)
+    sizes = [pd.desc("scratchpad", src=MD((n, 256, 70, 70), "f32", "acdb")).size for n in batches]
+    assert sizes == sorted(sizes)
 
 
 def test_any_is_channels_last_or_follows_src(engine):

@@ -17,6 +17,7 @@ def ours(x, w, bias):
     return (
         od.convolution(x, w, bias, padding=1, post_ops=[("add", x), od.Eltwise("relu")]),
         od.convolution(x, w[:, :2], None, (2, 1), (0, 2), (1, 2), 3),
+        od.convolution(x, w[:, :, :2], padding="same", dilation=(1, 2)),
         od.deconvolution(x, spread, bias, 2, 1, (1, 0)),
     )
 
@@ -25,6 +26,7 @@ def theirs(x, w, bias):
     return (
         (functional.conv2d(x, w, bias, padding=1) + x).relu(),
         functional.conv2d(x, w[:, :2], None, (2, 1), (0, 2), (1, 2), 3),
+        functional.conv2d(x, w[:, :, :2], padding="same", dilation=(1, 2)),
         functional.conv_transpose2d(x, w, bias, 2, 1, (1, 0)),
     )
 

@@ -101,3 +101,32 @@ def test_what_does_not_fit_is_refused(case):
     call, message = case
     with pytest.raises(od.InvalidArgument, match=message):
         call(IMAGE)
+
+
+def test_parameters_may_be_arrays():
+    x = np.float32([[[1, 5, 2, 3]]])
+    assert od.max_pool(x, np.array(2), np.array([2])).tolist() == [[[5, 3]]]
+    assert od.resample(x, scale_factor=np.array(0.5)).tolist() == [[[5, 3]]]
+    assert od.add_n([x, x], np.array([1.0, 2.0])).tolist() == (3 * x).tolist()
+
+
+def resized(x, factor=1.5):
+    return od.resample(x, scale_factor=factor), od.resample(x, scale_factor=2.0), od.avg_pool(x)
+
+
+def test_tracers_see_the_true_shapes_at_every_size(monkeypatch):
+    def shapes(x, factor):
+        return [y.new_zeros(y.shape) for y in resized(x, factor)]
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
+    compiled = torch.compile(shapes, backend="aot_eager", fullgraph=True, dynamic=True)
+    for size in 6, 8, 11:
+        x = torch.ones(2, 3, size, size + 1)
+        assert [y.shape for y in compiled(x, 1.5)] == [y.shape for y in resized(x)]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_size_is_refused_rather_than_frozen():
+    with pytest.raises(od.InvalidArgument, match="size must be a single value"):
+        torch.jit.trace(lambda x: od.resample(x, x.shape[2:]), torch.ones(1, 1, 4, 4))

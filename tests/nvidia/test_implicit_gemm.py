@@ -86,6 +86,10 @@ def test_what_tma_cannot_load_is_unfolded(case, shape):
     assert case.pd(PLANNER, shape).resolved.implementation.form.loading is Loading.UNFOLDED
 
 
+def test_a_runtime_batch_of_large_images_gets_the_kernel_that_one_image_does():
+    assert HALVES.but(runtime="N").pd(PLANNER, "1x64x3000x3000:64x64x3x3").impl == "cuda:sm90"
+
+
 def test_scratch_never_shrinks_as_the_batch_grows():
     for case, shape in (INT8, "1x1x160x160:64x1x7x7"), IMPLICIT["zero_point"]:
         shape = "{}" + shape[shape.index("x") :]

@@ -14,7 +14,7 @@ from onedpy.backends.cpu.kernels.convolution.centre import Centring, emit_centre
 from onedpy.backends.cpu.kernels.convolution.epilogue import PixelEpilogue, emit_epilogue
 from onedpy.backends.cpu.kernels.convolution.sweep import Sliding
 from onedpy.backends.cpu.kernels.convolution.task import Centres, Task, emit_task
-from onedpy.backends.cpu.kernels.convolution.unfold import Unfolding, emit_unfold
+from onedpy.backends.cpu.kernels.convolution.unfold import WindowPacking, emit_unfold
 from onedpy.backends.cpu.kernels.microkernel import Microkernel, emit_microkernel
 from onedpy.backends.cpu.kernels.panels import PANEL_BYTES, packed_filters
 from onedpy.backends.cpu.kernels.rows import TOTALS_PITCH, EpilogueKernel, epilogue_element
@@ -22,7 +22,6 @@ from onedpy.backends.cpu.kernels.tensor import LANES, Access, Fields
 from onedpy.backends.cpu.kernels.weights import Decoder, emit_expand
 from onedpy.backends.cpu.matmul import with_plain_rows
 from onedpy.backends.cpu.reference_convolution import ReferenceConvolution
-from onedpy.backends.cpu.small import SmallConvolution
 from onedpy.backends.cpu.steps import Compiled, Parallel, Recipe
 from onedpy.execution.implementation import Step, require
 from onedpy.jit.code import F64, Type
@@ -68,9 +67,8 @@ class CompiledConvolution(Compiled[Convolution]):
     ) -> tuple[list[Step], Problem, list[Step]]:
         """src, the stages and dst as [N, *spatial, C], with any reorders that put channels last."""
         permuted = methodcaller("take", [0, *range(2, problem.src.desc.rank), 1])
-        parts = problem.src, problem.dst, *problem.stages
-        src, dst, *stages = (mapped(part, permuted) for part in parts)
-        images = Problem(src=src, dst=dst, stages=tuple(stages), dynamic=problem.dynamic)
+        src, dst, stages = mapped((problem.src, problem.dst, problem.stages), permuted)
+        images = Problem(src=src, dst=dst, stages=stages, dynamic=problem.dynamic)
         if images.writes_rows or all(o.has_plain_rows for o in epilogue.operands(stages)):
             return with_plain_rows(self.isa, images, scratch)
         # A residual that is laid out as dst is can be read in vectors only by the last reorder.
@@ -150,19 +148,19 @@ class ConvolutionBuilder:
         memory = scratch.book("threads", grid.threads * grid.lay_out_buffers())
         return Parallel((emit_task, task), grid.tasks, grid.threads, self.fields, callees, memory)
 
-    def _unfolding(self) -> Unfolding:
+    def _unfolding(self) -> WindowPacking:
         problem, src, fields = self.problem, self.images.src, self.fields
         # A run of taps goes on from one pixel's channels to the next's, even if each has just one.
         data = replace(fields.tensor(src.data), access=Access.CONTIGUOUS)
         quantized = self._without_sizes(src)
         if problem.is_integer:
             has_row_sums = bool(self.weights.zero_points or self.decoder.shift)
-            unfolding = Unfolding(
+            unfolding = WindowPacking(
                 self.sliding, self.decoder, data, (), quantized.zero_points, has_row_sums
             )
         else:
             stages = epilogue.dequantization(quantized)
-            unfolding = Unfolding(self.sliding, self.decoder, data, stages)
+            unfolding = WindowPacking(self.sliding, self.decoder, data, stages)
 
         channels, tap_length = problem.group_inputs, fields["tap_length"]
         is_few = channels < tap_length <= LANES // 2
@@ -174,14 +172,14 @@ class ConvolutionBuilder:
         is_narrow = problem.groups > 1 and is_copy and channels < unfolding.lanes
         return replace(unfolding, few_channels=channels * is_few, narrow_group=channels * is_narrow)
 
-    def _may_read_in_place(self, unfolding: Unfolding) -> bool:
+    def _may_read_in_place(self, unfolding: WindowPacking) -> bool:
         """Whether a row is just what one pixel of src holds."""
         problem = self.problem
         is_one_pixel = problem.window.is_pointwise and problem.groups == 1
         is_ready = unfolding.keeps_bits and problem.group_inputs == self.fields["tap_length"]
         return is_one_pixel and is_ready and not unfolding.has_row_sums
 
-    def _centres(self, unfolding: Unfolding) -> Centres:
+    def _centres(self, unfolding: WindowPacking) -> Centres:
         if unfolding.has_row_sums:
             return Centres.ALWAYS
         if not unfolding.zero_points:
@@ -207,4 +205,4 @@ class ConvolutionBuilder:
         return self.fields.without_sizes(part, -1, "stage", is_aligned=self.problem.groups == 1)
 
 
-CONVOLUTIONS = (SmallConvolution, *CompiledConvolution.for_each_isa(), ReferenceConvolution)
+CONVOLUTIONS = (*CompiledConvolution.for_each_isa(), ReferenceConvolution)

@@ -22,7 +22,7 @@ from onedpy.execution.implementation import Step, require
 from onedpy.jit.code import CACHE_LINE
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
-from onedpy.memory.layout import Tag, ceil_div, round_up
+from onedpy.memory.layout import RUNTIME, Tag, ceil_div, round_up
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives import epilogue
 from onedpy.primitives.heads import Rotary
@@ -73,7 +73,9 @@ class CompiledRows(Compiled[P]):
 
 class CompiledNorm(CompiledRows[Norm]):
     def schedule(self, problem: Norm, scratch: Scratchpad) -> Sequence[Step]:
-        if isinstance(problem, ImageNorm) and (view := problem.interleaved):
+        # One pixel has its channels last in any layout, where a larger image may book no scratch.
+        is_dot = self.declared.src.desc.dims[-1] == RUNTIME and problem.src.desc.dims[-1] == 1
+        if isinstance(problem, ImageNorm) and not is_dot and (view := problem.interleaved):
             return image_norm.steps(self.isa, problem, view, scratch)
         return super().schedule(problem, scratch)
 

@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 
 from onedpy.backends.cpu.reference import Reference, ReferenceMatmul
-from onedpy.backends.cpu.reference_convolution import ReferenceConvolution
 from onedpy.execution.implementation import require
-from onedpy.primitives.filters import Convolution
 from onedpy.primitives.problem import Matmul, Problem
 from onedpy.primitives.rows import Rows
 from onedpy.runtime.device import Device
@@ -31,17 +29,7 @@ class Small(Reference):
 
 class SmallMatmul(Small, ReferenceMatmul):
     def __init__(self, device: Device, problem: Matmul) -> None:
+        require(not problem.attr.batch_invariant, "a larger M would be summed in another order")
         super().__init__(device, problem)
-        _require_few_products(problem)
-
-
-class SmallConvolution(Small, ReferenceConvolution):
-    def __init__(self, device: Device, problem: Convolution) -> None:
-        super().__init__(device, problem)
-        _require_few_products(problem)
-
-
-def _require_few_products(problem: Matmul | Convolution) -> None:
-    require(not problem.attr.batch_invariant, "a larger M would be summed in another order")
-    products = math.prod(problem.dst.desc.dims) * problem.k
-    require(products <= MAX_PRODUCTS, "it is large enough to be compiled")
+        products = math.prod(problem.dst.desc.dims) * problem.k
+        require(products <= MAX_PRODUCTS, "it is large enough to be compiled")

@@ -12,7 +12,6 @@ from onedpy.backends.cpu.kernels.tensor import LANES, Access, Fields
 from onedpy.backends.cpu.kernels.windows import Run, WindowKernel, emit_windows
 from onedpy.backends.cpu.reference_windows import ReferenceWindows
 from onedpy.backends.cpu.rows import CompiledReduction
-from onedpy.backends.cpu.small import Small
 from onedpy.backends.cpu.steps import (
     TASK_ELEMENTS,
     Compiled,
@@ -42,12 +41,6 @@ TASK_TAPS = 4 * TASK_ELEMENTS
 """A task has about so many taps, over all its outputs."""
 
 
-class SmallWindows(Small, ReferenceWindows):
-    def __init__(self, device: Device, problem: Windows) -> None:
-        require(not problem.batch_invariant, "more images would be summed in another order")
-        super().__init__(device, problem)
-
-
 class ChannelsLast(Compiled[P]):
     def layout(self, operand: Operand) -> MemoryDesc:
         return preferred_layout(operand)
@@ -56,9 +49,9 @@ class ChannelsLast(Compiled[P]):
 class CompiledWindows(ChannelsLast[Windows]):
     def schedule(self, problem: Windows, scratch: Scratchpad) -> Sequence[Step]:
         # A reduction shares a window among lanes and threads, which pays where there is only one.
-        if self.declared.as_reduction() and (reduction := problem.as_reduction()):
+        if (declared := self.declared.as_reduction()) and (reduction := problem.as_reduction()):
             kind: Any = next(k for k in _REDUCTIONS if k.isa == self.isa)
-            return list(kind(self.device, reduction).schedule(reduction, scratch))
+            return list(kind(self.device, declared).schedule(reduction, scratch))
         return _steps(self.isa, problem.with_scales_last(), scratch)
 
 
@@ -144,7 +137,7 @@ def _run(isa: Isa, problem: Windows, total_type: DataType) -> Run | None:
 
 _REDUCTIONS = CompiledReduction.for_each_isa()
 
-IMPLEMENTATIONS = {Windows.kind: (SmallWindows, *CompiledWindows.for_each_isa(), ReferenceWindows)}
+IMPLEMENTATIONS = {Windows.kind: (*CompiledWindows.for_each_isa(), ReferenceWindows)}
 CONVOLUTIONS = tuple(
     type(kind.__name__, (kind,), {"name": f"depthwise_{kind.name}"})
     for kind in DepthwiseConvolution.for_each_isa()

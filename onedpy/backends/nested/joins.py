@@ -14,9 +14,9 @@ from onedpy.primitives.composite import (
     Concat,
     LongSum,
 )
-from onedpy.primitives.operand import Operand, Quantized
+from onedpy.primitives.operand import Operand, Quantized, mapped
 from onedpy.primitives.problem import Elementwise
-from onedpy.primitives.views import NoView, cut, viewed, with_flat_images
+from onedpy.primitives.views import NoView, cut, with_flat_images
 
 
 class NestedConcat(Viewing[Concat]):
@@ -28,7 +28,7 @@ class NestedConcat(Viewing[Concat]):
         axis, start, parts = problem.axis, 0, []
         for src in (src for src in problem.inputs if not src.desc.is_empty):
             view = cut(axis, start, src.desc.dims[axis], problem.dst.desc.dims[axis])
-            dst, stages = viewed((problem.dst, problem.stages), view)
+            dst, stages = mapped((problem.dst, problem.stages), view)
             parts.append(with_flat_images(Elementwise(src=src, dst=dst, stages=stages)))
             start += src.desc.dims[axis]
         return [step for part in parts for step in self._at_offsets(part, scratch)]
@@ -47,7 +47,7 @@ class NestedConcat(Viewing[Concat]):
             )
             return replace(operand, desc=moved)
 
-        steps = self.nest(viewed(part, rebased), scratch, part.src.data.name)
+        steps = self.nest(mapped(part, rebased), scratch, part.src.data.name)
         return [Relocated(step, places) for step in steps]
 
 

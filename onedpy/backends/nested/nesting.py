@@ -13,9 +13,9 @@ from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import RUNTIME, Tag
 from onedpy.memory.scratchpad import Scratchpad
-from onedpy.primitives.operand import Operand, Quantized
+from onedpy.primitives.operand import Operand, Quantized, mapped
 from onedpy.primitives.problem import Elementwise, Problem
-from onedpy.primitives.views import NoView, View, viewed
+from onedpy.primitives.views import NoView, View
 from onedpy.runtime.device import Device
 
 P = TypeVar("P", bound=Problem)
@@ -54,17 +54,17 @@ class Nesting(Implementation[Device, P]):
         """
         name = tensor.data.name
         with contextlib.suppress(NoView):
-            found = viewed(tensor, view)
+            found = mapped(tensor, view)
             self.book_for_other_shapes(name, MemoryDesc(tensor.desc.dims, dtype), scratch)
             return found, []
         try:
-            viewed((tensor.scales, tensor.zero_points), view)
+            mapped((tensor.scales, tensor.zero_points), view)
             source, dtype = Quantized(tensor.data), tensor.dtype
         except NoView:
             source = tensor
         copy = Operand.book(scratch, name, MemoryDesc(tensor.desc.dims, dtype, layout))
         steps = self.nest(Elementwise(src=source, dst=Quantized(copy)), scratch, name)
-        return viewed(
+        return mapped(
             replace(tensor, data=copy) if source.is_bare else Quantized(copy), view
         ), steps
 

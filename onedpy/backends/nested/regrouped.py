@@ -12,10 +12,10 @@ from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import Tag
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives.composite import ChannelNorm, InnerProduct, Shuffle, order_of_terms
-from onedpy.primitives.operand import Operand, Quantized
+from onedpy.primitives.operand import Operand, Quantized, mapped
 from onedpy.primitives.problem import Matmul
 from onedpy.primitives.rows import ImageNorm
-from onedpy.primitives.views import merge, split, viewed
+from onedpy.primitives.views import merge, split
 
 
 class NestedShuffle(Viewing[Shuffle]):
@@ -25,7 +25,7 @@ class NestedShuffle(Viewing[Shuffle]):
         axis, groups, dims = problem.axis, problem.groups, problem.dst.desc.dims
         size, swapped = dims[axis] // groups, list(range(len(dims) + 1))
         swapped[axis : axis + 2] = axis + 1, axis
-        dst, stages = viewed((problem.dst, problem.stages), split(axis, size, groups))
+        dst, stages = mapped((problem.dst, problem.stages), split(axis, size, groups))
 
         def transposed(operand: Operand) -> Operand:
             return split(axis, groups, size)(operand).take(swapped)
@@ -50,7 +50,7 @@ class NestedChannelNorm(Viewing[ChannelNorm]):
             flatten = merge(range(2, len(dims)), dims) if has_pixels else split(1, dims[1], 1)
             return split(1, groups, dims[1] // groups)(flatten(operand))
 
-        dst, stages = viewed((problem.dst, problem.stages), by_group)
+        dst, stages = mapped((problem.dst, problem.stages), by_group)
         dtype, plain = self.result_type(problem), Tag.plain(range(len(dims)))
         src, first = self.read_as(by_group, problem.src, dtype, plain, scratch)
         norm = ImageNorm(
@@ -81,7 +81,7 @@ class NestedInnerProduct(Nesting[InnerProduct]):
         (src, first), (weights, second) = map(as_matrix, problem.inputs)
         matmul = Matmul(
             src=src,
-            weights=viewed(weights, lambda operand: operand.mT),
+            weights=mapped(weights, lambda operand: operand.mT),
             dst=problem.dst,
             stages=problem.stages,
             dynamic=problem.dynamic,

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import copy
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 from onedpy.backends.gpu.convolution import matrices
 from onedpy.backends.gpu.convolution.lowering import Form, Loading, Lowering
-from onedpy.backends.gpu.convolution.unfold import Sweep, unfold
+from onedpy.backends.gpu.convolution.unfold import ImageWindows, unfold
 from onedpy.backends.gpu.device import KernelDevice
+from onedpy.backends.gpu.gemm.matmul import TensorCoreMatmul
 from onedpy.backends.gpu.portable.windows import DepthwiseConvolution, GenericConvolution
 from onedpy.execution.implementation import Implementation, Rank, Relocated, Step, require, schedule
 from onedpy.memory.desc import MemoryDesc
@@ -28,18 +28,6 @@ MAX_ROW_WISE_CHUNKS = 2
 """Pixels of up to so many chunks are loaded a row of the window at a time, which repays a copy."""
 
 
-class UnfoldingMatmul(ABC):
-    """A matmul implementation that can follow `Matmul.unfolding` and `Matmul.correction` itself."""
-
-    @abstractmethod
-    def tap_bytes(self) -> int:
-        """It needs the length of each tap along K to be a multiple of this."""
-
-    @abstractmethod
-    def can_unfold(self, window: Window) -> bool:
-        """Whether it can for this window, and its declared problem's types."""
-
-
 class GemmConvolution(Implementation[KernelDevice, Convolution]):
     """`convolutions` derives a class for each matmul implementation."""
 
@@ -54,7 +42,10 @@ class GemmConvolution(Implementation[KernelDevice, Convolution]):
         loading, channels, row_taps = self._loading()
         is_padded = (channels, row_taps) != (declared.group_inputs, declared.window[-1].taps)
         has_borders = declared.skips_taps or bool(is_padded and weights.zero_points)
-        self.form = Form(loading, channels, row_taps, bool(src.zero_points) and has_borders)
+        corrects = bool(src.zero_points) and has_borders
+        descs = (operand.desc for operand in declared.operands)
+        has_gaps = any(desc.is_runtime and not (desc.tag or desc.is_any) for desc in descs)
+        self.form = Form(loading, channels, row_taps, corrects, has_gaps)
         largest_sum = declared.k * src.dtype.magnitude * weights.largest_centred
         require(
             not self.form.corrects_each_pixel or largest_sum < 2**31, "a sum could overflow s32"
@@ -82,7 +73,7 @@ class GemmConvolution(Implementation[KernelDevice, Convolution]):
     def variants(self, problem: Convolution) -> Iterable[Self]:
         matmul = self._first_piece(problem)
         if matmul.m == matrices.pixels(problem.dst.desc.dims):
-            yield from map(self.with_matmul, self._implementation(matmul).variants(matmul))
+            yield from map(self.with_matmul, self.matmul(problem).variants(matmul))
 
     def matmul(self, problem: Convolution) -> Implementation[Any, Matmul]:
         """The implementation that multiplies the first piece, or all the pixels at once."""
@@ -99,7 +90,7 @@ class GemmConvolution(Implementation[KernelDevice, Convolution]):
         channels, (*outer, last) = declared.group_inputs, declared.window
         if declared.window.is_pointwise:
             return Loading.POINTWISE, channels, 1
-        if declared.transposed or not isinstance(matmul, UnfoldingMatmul):
+        if declared.transposed or not isinstance(matmul, TensorCoreMatmul):
             return Loading.UNFOLDED, channels, last.taps
 
         bits = declared.src.dtype.bits
@@ -109,6 +100,7 @@ class GemmConvolution(Implementation[KernelDevice, Convolution]):
         pixel, tap = round_up(channels, chunk), round_up(channels, unit)
         is_narrow = pixel < tap and pixel <= min(MAX_ROW_WISE_CHUNKS * chunk, longest)
         has_rows = declared.groups == 1 and last.dilation == 1 and last.taps > 1
+        has_rows = has_rows and max(last.before, last.after) <= last.span  # The copy is padded.
         if is_narrow and has_rows and matmul.can_unfold(Window([*outer, Slide(1)])):
             return Loading.ROW_WISE, pixel, round_up(last.taps, unit // pixel)
         if tap <= longest and matmul.can_unfold(declared.window):
@@ -162,7 +154,7 @@ class GemmConvolution(Implementation[KernelDevice, Convolution]):
                 skipped = operand.dtype.nbytes(first * operand.desc.axes[-2].stride)
                 places[operand.name] = operand.name, skipped
             rows = smallest(piece, whole.m - first)
-            steps.append(unfold(self.device, Sweep.of(problem), whole.src.data, first, rows))
+            steps.append(unfold(self.device, ImageWindows.of(problem), whole.src.data, first, rows))
             steps += (Relocated(step, places) for step in inner)
             first += piece
         return steps

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from onedpy.backends.gpu.convolution import matrices
-from onedpy.backends.gpu.convolution.unfold import Sweep, unfold
+from onedpy.backends.gpu.convolution.unfold import ImageWindows, unfold
 from onedpy.backends.gpu.device import KernelDevice
 from onedpy.execution.implementation import Step, dispatch
 from onedpy.memory.desc import MemoryDesc
@@ -52,6 +52,8 @@ class Form(NamedTuple):
     """The taps that K has for each row of the window. They may likewise be more than it has."""
     corrects_each_pixel: bool
     """Whether src's zero point multiplies other sums of the weights at the image's borders."""
+    may_have_gaps: bool
+    """Whether explicit strides meet runtime dims. A smaller shape may then need more copies."""
 
     def weights_layout(self, weights: Operand) -> MemoryDesc:
         return matrices.weights_layout(weights.dims, weights.dtype, self.channels, self.row_taps)
@@ -84,7 +86,7 @@ class Lowering:
                 zero_points=by_channel and self._as_matrices(by_channel),
             ),
             dst=mapped(fused.dst, self._as_matrices),
-            stages=tuple(mapped(stage, self._as_matrices) for stage in fused.stages),
+            stages=mapped(fused.stages, self._as_matrices),
             attr=problem.attr,
             unfolding=unfolding,
             correction=self._fused_correction(correction) if unfolding and correction else None,
@@ -99,11 +101,14 @@ class Lowering:
         return self._copied(weights, layout)
 
     def _src(self) -> tuple[Operand, Unfolding | None]:
-        problem, (loading, channels, row_taps, _) = self._problem, self._form
+        problem, (loading, channels, row_taps, *_) = self._problem, self._form
         image, groups = problem.src.data, problem.groups
         if loading is Loading.POINTWISE:
-            if not matrices.as_rows(image, groups):
-                image = self._copied(image, channels_last(image.dims, image.dtype))
+            layout = channels_last(image.dims, image.dtype)
+            if matrices.as_rows(image, groups):
+                self._book_spare(image.name, layout)
+            else:
+                image = self._copied(image, layout)
             rows = matrices.as_rows(image, groups)
             assert rows
             return rows, None
@@ -125,14 +130,16 @@ class Lowering:
 
         Those pixels overlap in memory. The window that is left has one tap along the last dim.
         """
-        problem, (_, channels, row_taps, _) = self._problem, self._form
+        problem, (_, channels, row_taps, *_) = self._problem, self._form
         (*outer, last), (batch, _, *size) = problem.window, image.dims
         padding = Window([*[Slide(1)] * len(outer), Slide(1, before=last.before, after=last.after)])
         padded = padding.outputs(tuple(size))
         copy = self._book(image.name, (batch, channels, *padded), image.dtype)
         rows = matrices.pixels(copy.dims)
         pixels = matrices.matrices(copy.name, (1, rows, channels), copy.dtype, (0, channels, 1))
-        self.before.append(unfold(self._device, Sweep(image, padding, padded), pixels, 0, rows))
+        self.before.append(
+            unfold(self._device, ImageWindows(image, padding, padded), pixels, 0, rows)
+        )
         dims = batch, last.taps * channels, *size[:-1], problem.dst.desc.dims[-1]
         strides = *(axis.stride for axis in copy.desc.axes[:-1]), last.stride * channels
         view = Operand(copy.name, MemoryDesc(dims, copy.dtype, strides=strides))
@@ -141,12 +148,13 @@ class Lowering:
     def _in_chunks(self, image: Operand) -> Operand:
         """The image with its channels last, in whole chunks: itself, or a copy with zeros added."""
         chunk, (batch, channels, *spatial) = matrices.CHUNK_BITS // image.dtype.bits, image.dims
-        strides = image.desc.strides
+        strides, layout = image.desc.strides, channels_last(image.dims, image.dtype, chunk)
         if strides and strides[1] == 1 and channels % chunk == 0:
             outer = (strides[d] for d in range(len(strides)) if d != 1 and image.varies(d))
             if all(stride > 0 and stride % chunk == 0 for stride in outer):
+                self._book_spare(image.name, layout)
                 return image
-        copy = self._copied(image, channels_last(image.dims, image.dtype, chunk))
+        copy = self._copied(image, layout)
         padded = batch, round_up(channels, chunk), *spatial
         return Operand(copy.name, channels_last(padded, image.dtype))
 
@@ -193,13 +201,14 @@ class Lowering:
         fuses_all = count == len(problem.stages) and self._fusable(quantization) == len(
             quantization
         )
-        if fuses_all and may_fuse:
-            if matrices.as_rows(dst.data, problem.groups) and not problem.dynamic:
-                return problem
-            order = channels_last(dst.desc.dims, dst.dtype).tag
-            first, rest = problem.through_rows(self._scratch, order)
+        dtype = DataType.s32 if correction else problem.arithmetic.exact_type
+        fuses_all, layout = fuses_all and may_fuse, channels_last(dst.desc.dims, dtype)
+        if fuses_all and matrices.as_rows(dst.data, problem.groups) and not problem.dynamic:
+            self._book_spare("dst", layout)
+            return problem
+        if fuses_all and not self._form.may_have_gaps:
+            first, rest = problem.through_rows(self._scratch, layout.tag)
         else:
-            dtype = DataType.s32 if correction else problem.arithmetic.exact_type
             sums = Quantized(self._book("dst", dst.desc.dims, dtype))
             first = replace(problem, dst=sums, stages=problem.stages[:count])
             rest = Elementwise(
@@ -224,6 +233,11 @@ class Lowering:
         found = matrices.as_matrices(operand, self._problem.dst.desc.dims, self._problem.groups)
         assert found
         return found
+
+    def _book_spare(self, name: str, layout: MemoryDesc) -> None:
+        """Book a copy that this shape does without, so that scratch never shrinks as it grows."""
+        if self._form.may_have_gaps:
+            self._scratch.book(name, layout.size)
 
     def _book(self, name: str, dims: tuple[int, ...], dtype: DataType) -> Operand:
         return Operand.book(self._scratch, name, channels_last(dims, dtype))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from onedpy.backends.gpu.gemm.architecture import CHUNK_BYTES
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import Axis, Factor, Tag, merged, round_up
@@ -16,8 +17,7 @@ from onedpy.primitives.geometry import Shape, channels_last
 from onedpy.primitives.operand import Operand, mapped
 from onedpy.primitives.problem import Matmul
 
-CHUNK_BITS = 128
-"""A kernel reads windows from an image whose pixels are made of aligned chunks of this size."""
+CHUNK_BITS = 8 * CHUNK_BYTES
 ROW_ALIGNMENT_BITS = 256
 """Rows that start at multiples of this are read in place, and fastest, by every matmul."""
 
@@ -37,7 +37,8 @@ def matrices(name: str, dims: Shape, dtype: DataType, strides: Shape) -> Operand
 def as_matrices(operand: Operand, dims: Shape, groups: int) -> Operand | None:
     """An operand that broadcasts against an image of these dims, if one stride spans its pixels."""
     desc, axes = operand.desc, range(len(dims))
-    if not desc.strides or desc.is_padded or any(operand.group(d) > 1 for d in axes):
+    is_grouped = any(operand.varies(d) and operand.group(d) > 1 for d in axes)
+    if not desc.strides or desc.is_padded or is_grouped:
         return None
     strides = [desc.strides[d] if operand.varies(d) else 0 for d in axes]
     runs = merged(Factor(dims[d], strides[d]) for d in reversed(axes) if d != 1)
@@ -83,10 +84,4 @@ def with_rows(matmul: Matmul, rows: int) -> Matmul:
         (batch, _, columns), desc = operand.dims, operand.desc
         return replace(operand, desc=desc.from_axes((batch, rows, columns), desc.dtype, desc.axes))
 
-    return replace(
-        matmul,
-        src=mapped(matmul.src, resized),
-        dst=mapped(matmul.dst, resized),
-        stages=tuple(mapped(stage, resized) for stage in matmul.stages),
-        correction=mapped(matmul.correction, resized),
-    )
+    return replace(mapped(matmul, resized), weights=matmul.weights)

@@ -20,7 +20,7 @@ THREAD_ROWS = 4
 """A thread copies the same chunk of so many rows, and so finds its taps only once."""
 
 
-class Sweep(NamedTuple):
+class ImageWindows(NamedTuple):
     """The windows of an image, one for each pixel of a result whose spatial dims are `outputs`."""
 
     image: Operand
@@ -30,14 +30,16 @@ class Sweep(NamedTuple):
     transposed: bool = False
 
     @classmethod
-    def of(cls, problem: Convolution) -> Sweep:
+    def of(cls, problem: Convolution) -> ImageWindows:
         outputs = problem.dst.desc.dims[2:]
         return cls(problem.src.data, problem.window, outputs, problem.groups, problem.transposed)
 
 
-def unfold(device: KernelDevice, sweep: Sweep, windows: Operand, first: int, rows: int) -> Kernel:
+def unfold(
+    device: KernelDevice, source: ImageWindows, windows: Operand, first: int, rows: int
+) -> Kernel:
     """Fill `windows`, [groups, ·, K], with so many rows, from the pixel `first` on."""
-    image, window, outputs, groups, transposed = sweep
+    image, window, outputs, groups, transposed = source
     channels, spatial = image.dims[1] // groups, range(len(window))
     builder = KernelBuilder(device, Elementwise(src=Quantized(image), dst=Quantized(windows)))
     chunk, unit = CHUNK_BITS // image.dtype.bits, _unit(image.desc, channels)
@@ -64,6 +66,7 @@ def unfold(device: KernelDevice, sweep: Sweep, windows: Operand, first: int, row
         },
     }
     constants = {
+        "CHUNK_BITS": CHUNK_BITS,
         "RANK": len(spatial),
         "TRANSPOSED": int(transposed),
         "GROUPS": groups,

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from onedpy.backends.gpu.gemm.mainloop import Mainloop
     from onedpy.backends.gpu.gemm.tiling import Tiling
 
+CHUNK_BYTES = 16
+"""The kernels read src and the weights in aligned chunks of this size."""
+
 
 class MmaCost(NamedTuple):
     """The cycles that one MMA instruction costs a mainloop."""

@@ -6,15 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onedpy.backends.gpu.arguments import IN_STRUCT, KernelArguments
+from onedpy.backends.gpu.gemm.architecture import CHUNK_BYTES
 from onedpy.backends.gpu.gemm.epilogue import Epilogue
 from onedpy.backends.gpu.gemm.mainloop import MainloopKind
 from onedpy.backends.gpu.printer import C_TYPES, Expr, decode
 from onedpy.primitives.formulas import Scalar
 from onedpy.primitives.operand import Operand
 from onedpy.primitives.problem import Unfolding
-
-CHUNK_BYTES = 16
-"""The unit in which a kernel counts the strides of an image."""
 
 
 class Accessor(NamedTuple):

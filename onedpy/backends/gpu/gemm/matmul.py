@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Self
 
-from onedpy.backends.gpu.convolution.implementation import UnfoldingMatmul
 from onedpy.backends.gpu.gemm.architecture import Architecture
 from onedpy.backends.gpu.gemm.epilogue import blocked_axis, fuses_dynamic_scales
 from onedpy.backends.gpu.gemm.mainloop import Mainloop, MainloopKind, WeightsOrder, select_mainloop
@@ -29,7 +28,7 @@ TUNED_TILINGS = 6
 """The tuner times this many of the cost model's best tilings."""
 
 
-class TensorCoreMatmul(Implementation[D, Matmul], GatheringMatmul, UnfoldingMatmul):
+class TensorCoreMatmul(Implementation[D, Matmul], GatheringMatmul):
     """A GEMM kernel with a fused epilogue. A subclass names an architecture and launches it."""
 
     arch: Architecture
@@ -58,7 +57,12 @@ class TensorCoreMatmul(Implementation[D, Matmul], GatheringMatmul, UnfoldingMatm
         src = self.declared.src
         return src.dtype is self.mainloop.src and not src.scales
 
+    @abstractmethod
+    def tap_bytes(self) -> int:
+        """With `Matmul.unfolding`, the length of each tap along K must be a multiple of this."""
+
     def can_unfold(self, window: Window) -> bool:
+        """Whether it can follow `Matmul.unfolding` for this window, in its declared types."""
         return self.declared.src.dtype is self.mainloop.src and self.arch.can_unfold(window)
 
     def layout(self, operand: Operand) -> MemoryDesc:

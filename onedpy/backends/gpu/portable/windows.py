@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from onedpy.backends.gpu.device import KernelDevice
 from onedpy.backends.gpu.portable.generic import Generated
+from onedpy.backends.gpu.portable.rows import GenericRows
 from onedpy.backends.gpu.portable.window_kernel import WindowKernel
 from onedpy.backends.gpu.portable.window_tile import MAX_PATCH_WORDS
-from onedpy.execution.implementation import Implementation, Rank, Step, dispatch, require
+from onedpy.execution.implementation import Implementation, Rank, Step, require
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives.filters import Convolution
@@ -22,9 +23,9 @@ class GenericWindows(Generated[Windows]):
 
     def schedule(self, problem: Windows, scratch: Scratchpad) -> Sequence[Step]:
         # A reduction shares a window among threads, which pays if it is long and the only one.
-        is_long = self.declared.as_reduction() and problem.window_size > MAX_PATCH_WORDS
-        if is_long and (reduction := problem.as_reduction()):
-            return dispatch(self.device, reduction, scratch.nested("reduction"))
+        declared, reduction = self.declared.as_reduction(), problem.as_reduction()
+        if declared and reduction and problem.window_size > MAX_PATCH_WORDS:
+            return GenericRows(self.device, declared).schedule(reduction, scratch)
         return super().schedule(problem.with_scales_last(), scratch)
 
     def kernels(self, problem: Windows, scratch: Scratchpad) -> Sequence[Step]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onedpy.backends.gpu.arguments import KernelArguments
+from onedpy.backends.gpu.gemm.architecture import CHUNK_BYTES
 from onedpy.backends.gpu.gemm.mainloop import Mainloop, WeightsOrder
 from onedpy.backends.gpu.gemm.tiling import WARPGROUP_WARPS
 from onedpy.backends.gpu.printer import Expr
@@ -14,7 +15,6 @@ from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.layout import Axis, Factor, ceil_div, merged
 from onedpy.primitives.operand import Operand
 
-CHUNK_BYTES = 16
 RUN_CHUNKS = 2
 """A row is contiguous for at least so many chunks, which is the width of the col32 orders."""
 ROW_BLOCK = 32

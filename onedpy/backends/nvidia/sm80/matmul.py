@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Self
 
+from onedpy.backends.gpu.gemm.architecture import CHUNK_BYTES
 from onedpy.backends.gpu.gemm.tiling import GemmShape, Tiling
 from onedpy.backends.nvidia.capabilities import HOPPER
 from onedpy.backends.nvidia.cublaslt.matmul import CublasLtMatmul
@@ -14,7 +15,7 @@ from onedpy.backends.nvidia.gemm.deferral import may_defer, suits_plain_floats
 from onedpy.backends.nvidia.gemm.launch import Gemm
 from onedpy.backends.nvidia.gemm.matmul import NvidiaMatmul
 from onedpy.backends.nvidia.sm80.architecture import describe
-from onedpy.backends.nvidia.sm80.copies import CHUNK_BYTES, MAX_BYTES, MAX_K
+from onedpy.backends.nvidia.sm80.copies import MAX_BYTES, MAX_K
 from onedpy.backends.nvidia.sm80.deferral import suits_cublaslt
 from onedpy.backends.nvidia.sm80.source import AmpereSource
 from onedpy.execution.implementation import (

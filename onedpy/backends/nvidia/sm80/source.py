@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import cast
 
+from onedpy.backends.gpu.gemm.architecture import CHUNK_BYTES
 from onedpy.backends.gpu.gemm.mainloop import FP8, Mainloop, WeightsOrder
 from onedpy.backends.gpu.gemm.tiling import Tiling
 from onedpy.backends.nvidia.gemm.source import GemmSource, Parts, cuh
 from onedpy.backends.nvidia.sm80.architecture import Ampere
-from onedpy.backends.nvidia.sm80.copies import CHUNK_BYTES, ChunkedTensor, TensorType
+from onedpy.backends.nvidia.sm80.copies import ChunkedTensor, TensorType
 from onedpy.backends.nvidia.sm80.registers import accumulators, threads
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import RUNTIME

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onedpy.backends.cpu.kernels.convolution.sweep import Sweep
-from onedpy.backends.cpu.kernels.convolution.unfold import Unfolding
+from onedpy.backends.cpu.kernels.convolution.unfold import WindowPacking
 from onedpy.backends.cpu.kernels.panels import PANEL_BYTES, WORD
 from onedpy.backends.cpu.kernels.rows import TOTALS_PITCH
 from onedpy.backends.cpu.kernels.tensor import LANES, Tensor
@@ -18,7 +18,7 @@ from onedpy.jit.code import F64, I32, I64, POINTER, Code, Value, vector
 
 @dataclass(frozen=True)
 class Centring:
-    unfolding: Unfolding
+    unfolding: WindowPacking
     weights: Tensor  # The vectors of the weights and of their zero points run along OC.
     weights_zero_points: Tensor | None
 

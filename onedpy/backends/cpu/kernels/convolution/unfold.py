@@ -1,4 +1,4 @@
-"""Unfolding the windows of a block's pixels into the microkernel's rows.
+"""WindowPacking the windows of a block's pixels into the microkernel's rows.
 
 Integer sums are of the stored values. A tap in the padding reads the *blank* pixel, which holds
 src's zero points, and one more row, the *blank row*, reads nothing else. Subtracting that row's
@@ -25,7 +25,7 @@ OVERRUN = 64  # A row is written in whole vectors, and so up to so many bytes pa
 
 
 @dataclass(frozen=True)
-class Unfolding:
+class WindowPacking:
     sliding: Sliding
     decoder: Decoder
     src: Tensor
@@ -100,13 +100,13 @@ class Unfolding:
         return zero_point.code.clamp(zero_point, int(self.src.dtype.min), int(self.src.dtype.max))
 
 
-def emit_unfold(unfolding: Unfolding) -> Code:
+def emit_unfold(unfolding: WindowPacking) -> Code:
     """Write a block's table of pixels, and its rows, which are `src_pitch` bytes apart."""
     return _Unfolder(unfolding).emit()
 
 
 class _Unfolder:
-    def __init__(self, unfolding: Unfolding) -> None:
+    def __init__(self, unfolding: WindowPacking) -> None:
         self.unfolding = unfolding
         self.code = code = Code(unfolding.decoder.microkernel.isa, (*[I64] * 4, *[POINTER] * 5))
         phase, group, self.first_row, self.rows, *buffers = code.arguments

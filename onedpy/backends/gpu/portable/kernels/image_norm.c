@@ -97,7 +97,8 @@ KERNEL(image_norm)
     }
 #endif
     UNROLL for (int i = 0; i < SHARES; i++) whole.mean += shares[i].count * shares[i].mean;
-    whole.mean = group_sum(whole.mean, partial) / whole.count;
+    // The last block of a cluster may have an empty tile.
+    whole.mean = group_sum(whole.mean, partial) / (whole.count > 0 ? whole.count : 1);
     UNROLL for (int i = 0; i < SHARES; i++) whole.squares += squares_about(shares[i], whole.mean);
     whole.squares = group_sum(whole.squares, partial + THREADS);
     if (leads_group && CLUSTER) of_tile[group] = whole;

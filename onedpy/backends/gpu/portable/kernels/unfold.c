@@ -2,7 +2,6 @@
 // A row has each tap's channels in turn. A thread writes one chunk of each of THREAD_ROWS rows, and
 // loads it in units of UNIT neighbouring channels.
 
-#define CHUNK_BITS 128
 #define CHUNK (CHUNK_BITS / BITS)
 
 KERNEL(unfold)($parameters) {
