@@ -47,9 +47,7 @@ class GemmConvolution(Implementation[KernelDevice, Convolution]):
         has_gaps = any(desc.is_runtime and not (desc.tag or desc.is_any) for desc in descs)
         self.form = Form(loading, channels, row_taps, corrects, has_gaps)
         largest_sum = declared.k * src.dtype.magnitude * weights.largest_centred
-        require(
-            not self.form.corrects_each_pixel or largest_sum < 2**31, "a sum could overflow s32"
-        )
+        require(not corrects or largest_sum < 2**31, "a sum could overflow s32")
 
     def layout(self, operand: Operand) -> MemoryDesc:
         if operand == self.declared.weights.data:
@@ -112,11 +110,9 @@ class GemmConvolution(Implementation[KernelDevice, Convolution]):
         declared, k, n = self.declared, self.declared.k, self.declared.group_outputs
 
         def tensor(like: Quantized, *dims: int) -> Quantized:
-            data, zeros = like.data, like.zero_points
-            one_zero = zeros and Operand(zeros.name, MemoryDesc((1, 1), zeros.dtype))
-            return Quantized(
-                Operand(data.name, MemoryDesc(dims, data.dtype, "any")), None, one_zero
-            )
+            data = Operand(like.data.name, MemoryDesc(dims, like.dtype, "any"))
+            zeros = like.zero_points and like.zero_points.take([None, None])
+            return Quantized(data, zero_points=zeros)
 
         return Matmul(
             src=tensor(declared.src, RUNTIME, k),

@@ -15,7 +15,6 @@ from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import Axis, Factor, round_up
 from onedpy.memory.scratchpad import Scratchpad
-from onedpy.primitives import epilogue
 from onedpy.primitives.epilogue import Correction, EltwiseStage, Stage
 from onedpy.primitives.filters import Convolution
 from onedpy.primitives.geometry import Slide, Window, channels_last
@@ -118,6 +117,7 @@ class Lowering:
                 unfolding = self._row_wise(image)
             else:
                 unfolding = Unfolding(self._in_chunks(image), problem.window, channels)
+            # The matrix has no memory of its own, so its strides only keep it within the image.
             return matrices.matrices(unfolding.image.name, dims, image.dtype, (0, 0, 1)), unfolding
         pitch = matrices.row_pitch(dims[-1], image.dtype)
         most = PIECE_BYTES // image.dtype.nbytes(groups * pitch * PIECE_STEP) or 1
@@ -137,9 +137,8 @@ class Lowering:
         copy = self._book(image.name, (batch, channels, *padded), image.dtype)
         rows = matrices.pixels(copy.dims)
         pixels = matrices.matrices(copy.name, (1, rows, channels), copy.dtype, (0, channels, 1))
-        self.before.append(
-            unfold(self._device, ImageWindows(image, padding, padded), pixels, 0, rows)
-        )
+        source = ImageWindows(image, padding, padded)
+        self.before.append(unfold(self._device, source, pixels, 0, rows))
         dims = batch, last.taps * channels, *size[:-1], problem.dst.desc.dims[-1]
         strides = *(axis.stride for axis in copy.desc.axes[:-1]), last.stride * channels
         view = Operand(copy.name, MemoryDesc(dims, copy.dtype, strides=strides))
@@ -166,9 +165,8 @@ class Lowering:
         zeros = problem.src.zero_points
         assert zeros
         anything = Quantized(Operand(zeros.name, zeros.desc.broadcast_to(ones.dims)))
-        fill = Elementwise(
-            src=anything, dst=Quantized(ones), stages=(EltwiseStage("linear", 0, 1),)
-        )
+        to_one = EltwiseStage("linear", alpha=0, beta=1)
+        fill = Elementwise(src=anything, dst=Quantized(ones), stages=(to_one,))
         self.before += dispatch(self._device, fill, self._scratch.nested("ones"))
         of_ones = replace(
             problem,
@@ -196,13 +194,11 @@ class Lowering:
         problem, dst = self._problem, self._problem.dst
         # What is a matrix depends on the batch, and a fused function may round in another way.
         may_fuse = not (correction or problem.attr.batch_invariant)
-        count = self._fusable(problem.stages) if may_fuse else 0
-        quantization = () if problem.dynamic else epilogue.quantization(dst)
-        fuses_all = count == len(problem.stages) and self._fusable(quantization) == len(
-            quantization
-        )
+        stages = problem.stages if problem.dynamic else problem.epilogue
+        count = self._fusable(stages) if may_fuse else 0
+        fuses_all = may_fuse and count == len(stages)
         dtype = DataType.s32 if correction else problem.arithmetic.exact_type
-        fuses_all, layout = fuses_all and may_fuse, channels_last(dst.desc.dims, dtype)
+        layout = channels_last(dst.desc.dims, dtype)
         if fuses_all and matrices.as_rows(dst.data, problem.groups) and not problem.dynamic:
             self._book_spare("dst", layout)
             return problem
