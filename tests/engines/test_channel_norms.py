@@ -161,8 +161,8 @@ def test_the_last_sample_of_more_than_2_to_the_31_elements(engine, stream, layou
 @pytest.mark.parametrize(
     ("make", "dims", "options", "message"),
     [
-        (od.group_norm_pd, (2, 6, 3), {"groups": 4}, "must divide the channels"),
-        (od.group_norm_pd, (2, od.RUNTIME, 3), {"groups": 2}, "must be known"),
+        (od.group_norm_pd, (2, 6, 3), {"groups": 4}, "must divide a fixed C"),
+        (od.group_norm_pd, (2, od.RUNTIME, 3), {"groups": 2}, "must divide a fixed C"),
         (od.group_norm_pd, (2, 6), {"groups": 2, "beta_md": MD((2,), "f32")}, r"needs \(6,\)"),
         (od.group_norm_pd, (2, 6), {"groups": 2, "stats_md": MD((2, 2), "f32")}, "global_stats"),
         (od.batch_norm_pd, (6,), {}, r"expected \[N, C"),

@@ -114,12 +114,12 @@ def resized(x, factor=1.5):
     return od.resample(x, scale_factor=factor), od.resample(x, scale_factor=2.0), od.avg_pool(x)
 
 
-def test_tracers_see_the_true_shapes_at_every_size(monkeypatch):
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_tracers_see_the_true_shapes_at_every_size():
     def shapes(x, factor):
         return [y.new_zeros(y.shape) for y in resized(x, factor)]
 
     torch.compiler.reset()
-    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
     compiled = torch.compile(shapes, backend="aot_eager", fullgraph=True, dynamic=True)
     for size in 6, 8, 11:
         x = torch.ones(2, 3, size, size + 1)
