@@ -1,4 +1,4 @@
-"""WindowPacking the windows of a block's pixels into the microkernel's rows.
+"""Unfolding the windows of a block's pixels into the microkernel's rows.
 
 Integer sums are of the stored values. A tap in the padding reads the *blank* pixel, which holds
 src's zero points, and one more row, the *blank row*, reads nothing else. Subtracting that row's
