@@ -66,6 +66,20 @@ def test_a_large_mean_cancels_nothing(engine, case):
         np.testing.assert_allclose(outputs["dst"], 20 + signs, atol=1e-3)
 
 
+@named(
+    first=GROUPS_FIRST,
+    last=BATCH_LAST.but(groups=4),
+    batch=BATCH_LAST,
+    batch_first=BATCH_LAST.but(layouts=None),
+)
+@pytest.mark.parametrize("shape", ["3x40x5x7", "3x40x33x31", "1x40x211x209"])
+def test_a_constant_group_has_nothing_left_but_beta(engine, case, shape):
+    """If the mean were one ulp off, 1 / sqrt(eps) would make that count."""
+    src = np.repeat(np.float32([100.1, 1000.1, -7e7 / 3, 1e20]), 10)[:, None, None]
+    for outputs in check(engine, case, shape, data={"src": src, "beta": 0.25}).values():
+        assert (outputs["dst"] == 0.25).all()
+
+
 @named(first=GROUPS_FIRST, last=GROUPS_LAST)
 def test_nan_and_infinity_spoil_only_their_own_groups(engine, case):
     src = np.random.default_rng(0).integers(-9, 9, (2, 40, 33, 32)).astype(float)

@@ -179,6 +179,15 @@ def test_a_large_mean_does_not_cancel_the_variance(engine, n):
     check(engine, LAYER_NORM, f"3x{n}", data={"src": F32.convert(normal((3, n), 2000))})
 
 
+@pytest.mark.parametrize("layouts", ["ab:ab", "ba:ba"])
+@pytest.mark.parametrize("n", [255, 4096, 4099, 70000])
+def test_a_constant_row_has_nothing_left_but_beta(engine, layouts, n):
+    # If the mean were one ulp off, 1 / sqrt(eps) would make that count.
+    data = {"src": F32.convert([[100.1], [1000.1], [-7e7 / 3], [1e20]]), "beta": 0.25}
+    for outputs in check(engine, LAYER_NORM.but(layouts=layouts), f"4x{n}", data=data).values():
+        assert (outputs["dst"] == 0.25).all()
+
+
 @named(norm=LAYER_NORM, softmax=SOFTMAX, mean=Reduction("f32:f32", alg="mean", runtime="a"))
 @pytest.mark.parametrize("layouts", ["ab:ab", "ba:ba"])
 def test_a_long_sum_of_few_distinct_values_does_not_drift(engine, case, layouts):

@@ -37,8 +37,8 @@ def softmax(problem: Softmax, run: Evaluation) -> None:
 
 def norm(problem: Norm, run: Evaluation) -> None:
     centred = values = _rows(problem, run)
-    if not problem.rms:
-        centred = values - _reduced(problem, np.add, values) / problem.length
+    for _ in range(0 if problem.rms else 2):  # The second round removes the first one's error.
+        centred = centred - _reduced(problem, np.add, centred) / problem.length
     variance = _reduced(problem, np.add, centred * centred) / problem.length
     result = centred / np.sqrt(variance + float(problem.eps))
     result = epilogue.apply(problem.stages, run.math, result, run.load)

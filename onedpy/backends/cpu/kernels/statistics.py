@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -17,10 +17,10 @@ from onedpy.primitives.operand import Quantized
 from onedpy.primitives.rows import Norm, Reduction, Softmax
 
 LINES_AHEAD = 2  # The hardware's prefetcher does not follow a block from one line to the next.
+FLAT = 16  # A row is flat if its mean is so many standard deviations from 0, or more.
 
 
 def norm(block: Block, problem: Norm) -> None:
-    """The variance is that of the centred values, so that a large mean cancels nothing."""
     code, m = block.code, VectorMath(block.code)
     length = code.field("length").to(F32)
 
@@ -28,22 +28,16 @@ def norm(block: Block, problem: Norm) -> None:
         return at.apply(problem.prologue, at.dequantize(problem.src))
 
     means = None
-    if not problem.rms:
-        means = block.update(block.fold(summed, Monoid.sum(code)), lambda total: total / length)
-
-    def centred(at: Place, x: Value) -> Value:
-        return x - block.read(means, at) if means else x
-
-    def deviation(at: Place) -> Value:
-        if not problem.rms:
-            block.prefetch_output(problem.dst.data, at)
-        return centred(at, summed(at))
-
-    factors = block.fold(deviation, Monoid.sum_of_squares(code))
+    if problem.rms:
+        factors = block.fold(summed, Monoid.sum_of_squares(code))
+    else:
+        means, factors = _moments(
+            block, summed, length, partial(block.prefetch_output, problem.dst.data)
+        )
     block.update(factors, lambda total: 1.0 / m.sqrt(total / length + value(m, problem.eps)))
 
     def normalized(at: Place, x: Value) -> Value:
-        return centred(at, x) * block.read(factors, at)
+        return (x - block.read(means, at) if means else x) * block.read(factors, at)
 
     # On tensors that are in the cache, an RMS norm has too little arithmetic to hide a prefetch.
     is_light = problem.rms and not block.walk.is_nontemporal
@@ -109,15 +103,13 @@ def reduction_of_pieces(block: Block, problem: Reduction, partials: Tensor, axis
 
 def moments_of_pieces(block: Block, src: Quantized, moments: Sequence[Tensor], axis: int) -> None:
     """Store the count, the mean and the squared deviations of a piece of each row."""
-    code, count = block.code, block.lengths[axis].to(F32)
-
-    def deviation(at: Place) -> Value:
-        at.prefetch(src.data, axis, block.lengths[axis])
-        return at.dequantize(src) - block.read(means, at)
-
-    sums = block.fold(lambda at: at.dequantize(src), Monoid.sum(code))
-    means = block.update(sums, lambda total: total / count)
-    squares = block.fold(deviation, Monoid.sum_of_squares(code))
+    count = block.lengths[axis].to(F32)
+    means, squares = _moments(
+        block,
+        lambda at: at.dequantize(src),
+        count,
+        lambda at: at.prefetch(src.data, axis, block.lengths[axis]),
+    )
     for at in _places_of_piece(block, axis):
         values = count.splat(LANES), means.load(at.step), squares.load(at.step)
         for tensor, x in zip(moments, values, strict=True):
@@ -132,15 +124,51 @@ def merged_moments(block: Block, moments: Sequence[Tensor], results: Sequence[Te
         totals = block.fold(term, Monoid.sum(code))
         return block.update(totals, lambda total: total / code.field("length").to(F32))
 
-    def squares_about_mean(at: Place) -> Value:
-        distance = at.load(means) - block.read(mean, at)
-        return at.load(squares) + at.load(counts) * distance * distance
+    def distance(at: Place) -> Value:
+        return at.load(means) - block.read(mean, at)
 
+    # The first mean is rough, and that of the distances from it shifts it.
     mean = average(lambda at: at.load(counts) * at.load(means))
-    variance = average(squares_about_mean)
+    block.update(mean, Value.__add__, average(lambda at: at.load(counts) * distance(at)))
+    variance = average(lambda at: at.load(squares) + at.load(counts) * distance(at) * distance(at))
     for at in block.abreast.places():
         for tensor, numbers in zip(results, (mean, variance), strict=True):
             at.store(tensor, numbers.load(at.step))
+
+
+def _moments(
+    block: Block, term: Term, count: Value, prefetch: Callable[[Place], None]
+) -> tuple[PerRow, PerRow]:
+    """Each row's mean, and its squared deviations from that, in which a large mean cancels nothing.
+
+    The few ulps by which a sum is off would show in a flat row, so a third pass corrects its mean.
+    """
+    code = block.code
+
+    def deviation(at: Place) -> Value:
+        return term(at) - block.read(means, at)
+
+    def prefetching_deviation(at: Place) -> Value:
+        prefetch(at)
+        return deviation(at)
+
+    def flatness(mean: Value, squared: Value) -> Value:
+        return mean * mean * (count / FLAT**2) - squared
+
+    def shift(total: Value, mean: Value, squared: Value) -> Value:
+        return code.where(flatness(mean, squared) > 0, total / count, 0)
+
+    means = block.update(block.fold(term, Monoid.sum(code)), lambda total: total / count)
+    squares = block.fold(prefetching_deviation, Monoid.sum_of_squares(code))
+    flattest = block.abreast.total(
+        lambda at: flatness(means.load(at.step), squares.load(at.step)),
+        Monoid(code.max, code.constant(0, F32)),
+    )
+    with code.when(flattest > 0):
+        shifts = block.update(block.fold(deviation, Monoid.sum(code)), shift, means, squares)
+        block.update(means, Value.__add__, shifts)
+        block.update(squares, lambda squared, by: code.max(0, squared - by * by * count), shifts)
+    return means, squares
 
 
 def _places_of_piece(block: Block, axis: int) -> Iterator[Place]:

@@ -246,9 +246,10 @@ class Block(ABC):
         if not self.walk.is_nontemporal:
             at.prefetch(tensor)
 
-    def update(self, numbers: PerRow, function: Callable[[Value], Value]) -> PerRow:
+    def update(self, numbers: PerRow, function: Callable[..., Value], *others: PerRow) -> PerRow:
+        """Replace each row's number by a function of it, and of that row's `others`."""
         for row in self.code.loop(0, self.rows, LANES):
-            numbers.store(row, function(numbers.load(row)))
+            numbers.store(row, function(*(each.load(row) for each in (numbers, *others))))
         return numbers
 
     def _indices(

@@ -83,7 +83,7 @@ KERNEL(image_norm)
       }
     }
 
-    Summary shares[SHARES], whole = {(real)(end - begin) * (GROUP_RUNS * RUN), 0, 0};
+    Summary shares[SHARES];
 #if GROUPS == 1
     shares[0] = own[0];
 #else
@@ -96,11 +96,9 @@ KERNEL(image_norm)
         shares[i] = of_threads[run % RUNS][share / GROUP_RUNS * COLUMNS + run / RUNS];
     }
 #endif
-    UNROLL for (int i = 0; i < SHARES; i++) whole.mean += shares[i].count * shares[i].mean;
     // The last block of a cluster may have an empty tile.
-    whole.mean = group_sum(whole.mean, partial) / (whole.count > 0 ? whole.count : 1);
-    UNROLL for (int i = 0; i < SHARES; i++) whole.squares += squares_about(shares[i], whole.mean);
-    whole.squares = group_sum(whole.squares, partial + THREADS);
+    const real tile_length = (real)(end - begin) * (GROUP_RUNS * RUN);
+    const Summary whole = all_merged_in_group(shares, SHARES, tile_length, partial);
     if (leads_group && CLUSTER) of_tile[group] = whole;
     if (leads_group && !CLUSTER) summaries[block * GROUPS + group] = whole;
 #if IS_LAGGING
@@ -114,8 +112,10 @@ KERNEL(image_norm)
   if (THREAD_ID < GROUPS) {
     Summary tiles[CLUSTER], whole = {row_length, 0, 0};
     UNROLL for (int i = 0; i < CLUSTER; i++) tiles[i] = *map_shared_rank(of_tile + THREAD_ID, i);
-    UNROLL for (int i = 0; i < CLUSTER; i++) whole.mean += tiles[i].count * tiles[i].mean;
-    whole.mean /= row_length;
+    real shifts = 0;
+    UNROLL for (int i = 1; i < CLUSTER; i++)
+      shifts += tiles[i].count * (tiles[i].mean - tiles[0].mean);
+    whole.mean = tiles[0].mean + shifts / row_length;
     UNROLL for (int i = 0; i < CLUSTER; i++) whole.squares += squares_about(tiles[i], whole.mean);
     of_slab[THREAD_ID] = normalizer_of(whole, whole, $eps);
   }

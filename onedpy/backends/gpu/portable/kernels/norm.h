@@ -1,5 +1,7 @@
 // A norm's summary is a count, a mean and the sum of squared deviations from that mean, which
 // unlike a sum of squares does not cancel when the mean is large. With IS_RMS the mean stays 0.
+// A mean is found as a shift from a nearby value. That of a constant row is then exact, as it must
+// be, since 1 / sqrt(eps) would magnify an error of one ulp.
 
 #define ENTER_ROWS ENTER_BEFORE_MATMUL
 
@@ -20,12 +22,13 @@ FUNCTION Summary empty_summary() {
 
 FUNCTION Summary summarize(real values[BOXES][BOX], int boxes) {
   Summary s = {(real)(boxes * BOX), 0, 0};
+  real shifts = 0;
   UNROLL for (int box = 0; !IS_RMS && box < BOXES; box++) {
     real sum = 0;
-    UNROLL for (int e = 0; e < BOX; e++) sum += values[box][e];
-    if (box < boxes) s.mean += sum;
+    UNROLL for (int e = 0; e < BOX; e++) sum += values[box][e] - values[0][0];
+    if (box < boxes) shifts += sum;
   }
-  if (!IS_RMS && boxes) s.mean /= s.count;
+  if (!IS_RMS && boxes) s.mean = values[0][0] + shifts / s.count;
   UNROLL for (int box = 0; box < BOXES; box++) {
     real sum = 0;
     UNROLL for (int e = 0; e < BOX; e++) {
@@ -44,11 +47,23 @@ FUNCTION Summary merged(Summary a, Summary b) {
   return s;
 }
 
-// `count` is the number of values that the whole group has.
-FUNCTION Summary merged_in_group(Summary own, real count, SHARED_POINTER real* partial) {
-  const real mean = IS_RMS ? 0 : group_sum(own.count * own.mean, partial) / count;
-  const Summary s = {count, mean, group_sum(squares_about(own, mean), partial + THREADS)};
+// Merges a thread's `n` summaries with those of its group, which has `count` values in all.
+FUNCTION Summary
+all_merged_in_group(const Summary* own, int n, real count, SHARED_POINTER real* partial) {
+  Summary s = {count, 0, 0};
+  // The first round's mean is rough, and the second one shifts it.
+  UNROLL for (int round = 0; !IS_RMS && round < 2; round++) {
+    real shifts = 0;
+    UNROLL for (int i = 0; i < n; i++) shifts += own[i].count * (own[i].mean - s.mean);
+    s.mean += group_sum(shifts, partial + round * THREADS) / fmax(count, (real)1);
+  }
+  UNROLL for (int i = 0; i < n; i++) s.squares += squares_about(own[i], s.mean);
+  s.squares = group_sum(s.squares, partial);
   return s;
+}
+
+FUNCTION Summary merged_in_group(Summary own, real count, SHARED_POINTER real* partial) {
+  return all_merged_in_group(&own, 1, count, partial);
 }
 
 FUNCTION Normalizer normalizer_of(Summary whole, Summary own, real eps) {
