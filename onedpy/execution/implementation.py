@@ -194,15 +194,20 @@ def by_rank(candidates: Iterable[tuple[Rank, T]]) -> Iterator[T]:
     yield from (candidate for _, candidate in sorted(postponed, key=lambda pair: pair[0]))
 
 
-def dispatch(device: Device, problem: Problem, scratch: Scratchpad) -> list[Step]:
+def dispatch(
+    device: Device, problem: Problem, scratch: Scratchpad, *, avoids_python: bool = False
+) -> list[Step]:
     """The steps of the best implementation that takes a problem in which everything is known.
 
-    This is how one implementation nests another: pass `scratch.nested(name)`.
+    This is how one implementation nests another: pass `scratch.nested(name)`. With
+    `avoids_python`, no implementation that runs in Python is tried but the generic one.
     """
     booked = len(scratch.bookings)
 
     def candidates() -> Iterator[tuple[Rank, Callable[[], list[Step]]]]:
         for kind in device.implementations(problem.kind):
+            if avoids_python and kind.runs_in_python and not kind.is_generic:
+                continue
             try:
                 implementation = kind(device, problem)
                 steps = schedule(implementation, problem, scratch)

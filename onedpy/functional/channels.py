@@ -14,7 +14,7 @@ from onedpy.functional.requests import (
     attr_of,
     declared,
     dst_of,
-    float_type,
+    like_src,
     order_of,
     own_type,
 )
@@ -134,11 +134,6 @@ def shuffle(x: Any, groups: int, axis: int = 1, *, dtype: object = None, out: An
     return call(ShuffleRequest(dtype, groups, axis), present(dst=out) | {"src": x})[0]
 
 
-def _like_src(given: Tensors, dtype: object) -> Tensors:
-    src = given["src"]
-    return dst_of(given, src.shape, dtype, float_type(src.dtype), order_of(src))
-
-
 @declared
 class ChannelNormRequest(NamedTuple):
     dtype: Any
@@ -148,7 +143,7 @@ class ChannelNormRequest(NamedTuple):
     post_ops: Chain
 
     def results(self, given: Tensors) -> Tensors:
-        return _like_src(given, self.dtype)
+        return like_src(given, self.dtype)
 
     def operation(self, given: Tensors, descs: Descs) -> tuple[Operation, Descs]:
         vectors = {name: descs[name] for name in (*AFFINE, *STATISTICS) if name in descs}
@@ -166,7 +161,7 @@ class PReluRequest(NamedTuple):
     post_ops: Chain
 
     def results(self, given: Tensors) -> Tensors:
-        return _like_src(given, self.dtype)
+        return like_src(given, self.dtype)
 
     def operation(self, given: Tensors, descs: Descs) -> tuple[Operation, Descs]:
         rank, slopes = descs["src"].rank, descs["weights"]

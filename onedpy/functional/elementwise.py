@@ -16,6 +16,7 @@ from onedpy.functional.requests import (
     declared,
     dst_of,
     float_type,
+    like_src,
     order_of,
 )
 from onedpy.primitives.binary import BinaryOperation
@@ -89,8 +90,7 @@ class EltwiseRequest(NamedTuple):
     post_ops: Chain
 
     def results(self, given: Tensors) -> Tensors:
-        src = given["src"]
-        return dst_of(given, src.shape, self.dtype, float_type(src.dtype), order_of(src))
+        return like_src(given, self.dtype)
 
     def operation(self, given: Tensors, descs: Descs) -> tuple[Operation, Descs]:
         descs = at_rank(descs, descs["src"].rank)

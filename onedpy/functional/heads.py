@@ -16,6 +16,7 @@ from onedpy.functional.requests import (
     declared,
     dst_of,
     float_type,
+    like_src,
     order_of,
     require_no_batch,
     with_rank,
@@ -164,8 +165,7 @@ class RotaryRequest(NamedTuple):
     interleaved: bool
 
     def results(self, given: Tensors) -> Tensors:
-        src = given["src"]
-        return dst_of(given, src.shape, self.dtype, float_type(src.dtype), order_of(src))
+        return like_src(given, self.dtype)
 
     def operation(self, given: Tensors, descs: Descs) -> tuple[Operation, Descs]:
         rows = max(descs["src"].rank - 1, 1)

@@ -91,6 +91,12 @@ def dst_of(
     return {"dst": out._replace(shape=shape)}
 
 
+def like_src(given: Tensors, dtype: object) -> Tensors:
+    """A result of src's shape and order, and by default of its float type."""
+    src = given["src"]
+    return dst_of(given, src.shape, dtype, float_type(src.dtype), order_of(src))
+
+
 def float_type(*types: DataType) -> DataType:
     """The narrowest type that holds those floats of 16 bits or more. Without any it is f32."""
     wide = {dtype for dtype in types if not dtype.is_integer and dtype.bits > 8}

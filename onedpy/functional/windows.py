@@ -16,6 +16,7 @@ from onedpy.functional.requests import (
     declared,
     dst_of,
     float_type,
+    like_src,
     order_of,
     own_type,
 )
@@ -237,8 +238,7 @@ class LrnRequest(NamedTuple):
     k: float
 
     def results(self, given: Tensors) -> Tensors:
-        src = given["src"]
-        return dst_of(given, src.shape, self.dtype, float_type(src.dtype), order_of(src))
+        return like_src(given, self.dtype)
 
     def operation(self, given: Tensors, descs: Descs) -> tuple[Operation, Descs]:
         options = LrnOptions.of(self.alg, self.size, self.alpha, self.beta, self.k)

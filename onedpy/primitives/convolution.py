@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
 from onedpy.errors import InvalidArgument
@@ -13,10 +12,10 @@ from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.layout import RUNTIME
 from onedpy.primitives.attr import Attr
 from onedpy.primitives.checks import MAX_DIM, check_factors, checked_desc, integer
-from onedpy.primitives.epilogue import BinaryStage, Stage
+from onedpy.primitives.epilogue import Stage, affine, hoist_scales
 from onedpy.primitives.filters import Convolution
 from onedpy.primitives.geometry import Padding, PerDim, Shape, Window, spatial_rank
-from onedpy.primitives.operand import Operand
+from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.operation import Argument, Descs, Dims, Operation, Role
 from onedpy.runtime.engine import Engine
 
@@ -110,24 +109,16 @@ class ConvolutionOperation(Operation):
         return MemoryDesc(desc.dims[1:2], desc.dtype) if name == "bias" else desc
 
     def lower(self, descs: Descs) -> Convolution:
-        (window, groups), stages = self.options, list[Stage]()
-        src, weights = self.quantized("src", descs), self.quantized("weights", descs)
-        summed = range(1, src.desc.rank)
+        (window, groups), summed = self.options, range(1, descs["src"].rank)
 
-        def is_constant_in_a_sum(name: str) -> bool:
+        def factor(name: str, *in_dst: int) -> tuple[Quantized, tuple[Stage, ...]]:
             """The declared dims decide, so that every runtime shape has the same kind of sums."""
-            scales = self.operand(name, self.arguments)
-            return bool(scales and not any(map(scales.varies, summed)))
+            declared = self.quantized(name, self.arguments)
+            return hoist_scales(self.quantized(name, descs), summed, in_dst, like=declared)
 
-        if src.scales and is_constant_in_a_sum("src_scales"):
-            stages.append(BinaryStage("mul", src.scales))
-            src = replace(src, scales=None)
-        if weights.scales and is_constant_in_a_sum("weights_scales"):
-            stages.append(BinaryStage("mul", weights.scales.take([1, 0, *summed[1:]])))
-            weights = replace(weights, scales=None)
-        if bias := self.operand("bias", descs):
-            stages.append(BinaryStage("add", bias))
-        fields = self.src_to_dst(descs, *stages)
+        (src, by_src), (weights, by_weights) = factor("src"), factor("weights", 1, 0, *summed[1:])
+        bias = affine(None, self.operand("bias", descs))
+        fields = self.src_to_dst(descs, *by_src, *by_weights, *bias)
         fields["src"] = src
         return Convolution(
             **fields,

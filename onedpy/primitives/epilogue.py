@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from onedpy.primitives.formulas import BINARY, ELTWISE, Math, Scalar, Value
@@ -193,8 +193,26 @@ def operands(stages: Iterable[Stage]) -> tuple[Operand, ...]:
     return tuple(dict.fromkeys(operand for stage in stages for operand in stage.operands))
 
 
+def hoist_scales(
+    factor: Quantized,
+    summed: Iterable[int],
+    in_dst: Sequence[int | None] = (),
+    *,
+    like: Quantized | None = None,
+) -> tuple[Quantized, tuple[Stage, ...]]:
+    """A factor of a sum, less any scales that are constant in it, and the stage for those.
+
+    `in_dst` arranges their dims as `Operand.take` does. If `like` is given, its scales decide.
+    """
+    scales, deciding = factor.scales, (like or factor).scales
+    if not (scales and deciding) or any(map(deciding.varies, summed)):
+        return factor, ()
+    stage = BinaryStage("mul", scales.take(in_dst) if in_dst else scales)
+    return replace(factor, scales=None), (stage,)
+
+
 def affine(gamma: Operand | None, beta: Operand | None) -> tuple[Stage, ...]:
-    """The stages that scale and shift a norm's result."""
+    """The stages that scale and shift a result, as a norm's γ and β or a bias do."""
     return _combine(("mul", gamma), ("add", beta))
 
 

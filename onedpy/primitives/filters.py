@@ -68,4 +68,4 @@ class Convolution(Problem):
     @property
     def is_integer(self) -> bool:
         """Whether the sums are of integers, and so must be exact."""
-        return all(t.dtype.is_integer and not t.scales for t in self.inputs)
+        return all(t.is_integer for t in self.inputs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -132,11 +133,14 @@ class Window(tuple[Slide, ...]):
         return tuple(extents), tuple(outputs)
 
 
-def channels_last(dims: Shape, dtype: DataType, block: int = 1) -> MemoryDesc:
-    """A dense layout with dim 1 innermost, and padded with zeros to a multiple of `block`."""
-    padding = (Factor(block, 1),) if dims[1] % block else ()
-    blocks = tuple(padding if d == 1 else () for d in range(len(dims)))
-    return MemoryDesc(dims, dtype, Tag((0, *range(2, len(dims)), 1), blocks))
+def along(dim: int, dims: Shape, dtype: DataType, block: int = 1) -> MemoryDesc:
+    """A dense layout with this dim innermost, and padded with zeros to a multiple of `block`."""
+    padding, axes = (Factor(block, 1),) if dims[dim] % block else (), range(len(dims))
+    blocks = tuple(padding if d == dim else () for d in axes)
+    return MemoryDesc(dims, dtype, Tag((*(d for d in axes if d != dim), dim), blocks))
+
+
+channels_last = partial(along, 1)
 
 
 def spatial_rank(rank: int) -> int:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 from onedpy.concurrency import cached_property
 from onedpy.errors import InvalidArgument, Unimplemented
@@ -15,9 +14,9 @@ from onedpy.memory.layout import RUNTIME, Axis, Tag
 from onedpy.primitives.attr import Attr
 from onedpy.primitives.checks import MAX_DIM, check_factors
 from onedpy.primitives.composite import InnerProduct, order_of_terms
-from onedpy.primitives.epilogue import BinaryStage, Stage
+from onedpy.primitives.epilogue import affine, hoist_scales
 from onedpy.primitives.matmul import MatmulOperation
-from onedpy.primitives.operand import Operand, Quantized, mapped
+from onedpy.primitives.operand import Operand, mapped
 from onedpy.primitives.operation import Descs, Dims
 from onedpy.primitives.problem import Problem
 from onedpy.primitives.views import NoView, View, merge
@@ -68,19 +67,11 @@ class InnerProductOperation(MatmulOperation):
     def lower(self, descs: Descs) -> Problem:
         if self._flatten:
             return super().lower(descs)
-        stages: list[Stage] = []
-
-        def hoist_scales(name: str, place: list[int | None]) -> Quantized:
-            tensor = self.quantized(name, descs)
-            if not tensor.scales or math.prod(tensor.scales.dims[1:]) != 1:
-                return tensor
-            stages.append(BinaryStage("mul", tensor.scales.take(place)))
-            return replace(tensor, scales=None)
-
-        src, weights = hoist_scales("src", [0, None]), hoist_scales("weights", [None, 0])
-        if bias := self.operand("bias", descs):
-            stages.append(BinaryStage("add", bias))
-        fields = self.src_to_dst(descs, *stages)
+        summed = range(1, descs["src"].rank)
+        src, by_src = hoist_scales(self.quantized("src", descs), summed, [0, None])
+        weights, by_weights = hoist_scales(self.quantized("weights", descs), summed, [None, 0])
+        bias = affine(None, self.operand("bias", descs))
+        fields = self.src_to_dst(descs, *by_src, *by_weights, *bias)
         fields["src"] = src
         return InnerProduct(**fields, weights=weights, attr=self.attr)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import ClassVar, TypeAlias
 
 from onedpy.errors import InvalidArgument
@@ -11,7 +10,7 @@ from onedpy.execution.descriptor import PrimitiveDesc, describe
 from onedpy.memory.desc import MemoryDesc
 from onedpy.primitives.attr import Attr
 from onedpy.primitives.checks import MAX_DIM, broadcast_exactly, check_factors
-from onedpy.primitives.epilogue import BinaryStage, Stage
+from onedpy.primitives.epilogue import Stage, affine, hoist_scales
 from onedpy.primitives.operand import Quantized
 from onedpy.primitives.operation import Argument, Descs, Dims, Operation, Role
 from onedpy.primitives.problem import Matmul, Problem
@@ -65,23 +64,13 @@ class MatmulOperation(Operation):
         return self.product(descs, self.quantized("dst", descs), self.post_op_stages(descs))
 
     def product(self, descs: Descs, dst: Quantized, post_ops: tuple[Stage, ...]) -> Matmul:
-        stages: list[Stage] = []
-
-        def hoist_scales(tensor: Quantized, k_axis: int) -> Quantized:
-            if not tensor.scales or tensor.scales.varies(k_axis):
-                return tensor
-            stages.append(BinaryStage("mul", tensor.scales))
-            return replace(tensor, scales=None)
-
-        src = hoist_scales(self.quantized("src", descs), -1)
-        weights = hoist_scales(self.quantized("weights", descs), -2)
-        if bias := self.operand("bias", descs):
-            stages.append(BinaryStage("add", bias))
+        src, by_src = hoist_scales(self.quantized("src", descs), [-1])
+        weights, by_weights = hoist_scales(self.quantized("weights", descs), [-2])
         return Matmul(
             src=src,
             weights=weights,
             dst=dst,
-            stages=(*stages, *post_ops),
+            stages=(*by_src, *by_weights, *affine(None, self.operand("bias", descs)), *post_ops),
             dynamic=self.attr.is_dynamic and bool(dst.scales),
             offsets=self.operand("offsets", descs),
             attr=self.attr,

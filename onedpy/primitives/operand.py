@@ -108,6 +108,11 @@ class Quantized:
         return not (self.scales or self.zero_points)
 
     @property
+    def is_integer(self) -> bool:
+        """Whether its real values are integers."""
+        return self.dtype.is_integer and not self.scales
+
+    @property
     def largest_centred(self) -> float:
         """The largest magnitude that the types allow an element, less its zero point."""
         zeros = self.zero_points

@@ -93,7 +93,7 @@ class Problem:
         tensors = (*self.inputs, self.dst)
         if any(t.dtype is DataType.f64 for t in tensors):
             return Arithmetic.DOUBLE
-        if not self.stages and all(t.dtype.is_integer and not t.scales for t in tensors):
+        if not self.stages and all(t.is_integer for t in tensors):
             return Arithmetic.INTEGER
         return Arithmetic.SINGLE
 
@@ -214,7 +214,7 @@ class Matmul(Problem):
     @property
     def is_integer(self) -> bool:
         """Whether the sums are of integers, and so must be exact."""
-        return all(t.dtype.is_integer and not t.scales for t in self.inputs)
+        return all(t.is_integer for t in self.inputs)
 
     @property
     def fits_s32(self) -> bool:

@@ -14,7 +14,7 @@ from onedpy.primitives import epilogue
 from onedpy.primitives.epilogue import BinaryStage, Load, value
 from onedpy.primitives.filters import Convolution
 from onedpy.primitives.formulas import Math, Value
-from onedpy.primitives.geometry import Slide
+from onedpy.primitives.geometry import Slide, along
 from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.problem import Arithmetic, Elementwise, Problem
 from onedpy.primitives.rows import Reduction
@@ -110,7 +110,7 @@ class Windows(Problem):
     def total_type(self) -> DataType:
         """The type that taps are dequantised to, and totalled in."""
         real = DataType.f64 if self.arithmetic is Arithmetic.DOUBLE else DataType.f32
-        if not (self.keeps_integers and all(_is_integer(tensor) for tensor in self.inputs)):
+        if not (self.keeps_integers and all(tensor.is_integer for tensor in self.inputs)):
             return real
         if self.selects and self.src.is_bare:
             return DataType.s32
@@ -157,7 +157,7 @@ class Windows(Problem):
         self, scratch: Scratchpad, layout: Tag | None = None
     ) -> tuple[Self, Elementwise]:
         """By default the rows run along the dim that is contiguous in src."""
-        like_src = along(self.dst.data, contiguous_dim(self.src.desc)).tag
+        like_src = along(contiguous_dim(self.src.desc), self.dst.desc.dims, self.dst.dtype).tag
         return super().through_rows(scratch, layout or like_src)
 
 
@@ -287,16 +287,6 @@ def contiguous_dim(desc: MemoryDesc) -> int:
     return min(longer, key=lambda d: desc.axes[d].offset(1), default=desc.rank - 1)
 
 
-def along(operand: Operand, dim: int) -> MemoryDesc:
-    """The dense layout for an operand in which this dim is innermost."""
-    others = (d for d in range(len(operand.dims)) if d != dim)
-    return MemoryDesc(operand.dims, operand.dtype, Tag.plain([*others, dim]))
-
-
 def preferred_layout(operand: Operand) -> MemoryDesc:
     """What "any" becomes: dst's channels are innermost, in an image and in the weights."""
-    return along(operand, 0 if operand.name == "weights" else CHANNELS)
-
-
-def _is_integer(tensor: Quantized) -> bool:
-    return tensor.dtype.is_integer and not tensor.scales
+    return along(0 if operand.name == "weights" else CHANNELS, operand.dims, operand.dtype)

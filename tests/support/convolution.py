@@ -10,6 +10,7 @@ from onedpy.cli.reference.interval import Interval
 from onedpy.cli.reference.tolerance import ULP
 from tests.support.cases import Case
 from tests.support.layouts import Tensor
+from tests.support.windows import axes_of
 
 PARAMETERS = "zero_points", "scales"
 FP8_ULP, FP8_TERMS = 2.0**-13, 128  # Matrix units add so many fp8 products in about 14 bits.
@@ -32,16 +33,7 @@ class Convolution(Case):
     transposed: bool = False
 
     def axes(self, src, weights):
-        def each(value):
-            return value if isinstance(value, tuple) else (value,) * len(src[2:])
-
-        options = map(each, (self.strides, self.dilation, self.padding))
-        for n, taps, stride, dilation, pad in zip(src[2:], weights[2:], *options, strict=True):
-            before, after = pad if isinstance(pad, tuple) else (pad, pad)
-            excess = (taps - 1) * dilation + 1 - before - after
-            extent = n * stride - 1 + excess if self.transposed else n
-            places = (extent - excess) // stride + 1
-            yield windows.Axis(extent, places, taps, stride, dilation, before)
+        return axes_of(self, src, weights[2:], self.transposed)
 
     def main_dims(self, src, weights):
         spatial = (a.extent if self.transposed else a.places for a in self.axes(src, weights))

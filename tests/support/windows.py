@@ -9,6 +9,18 @@ from onedpy.cli.reference.tolerance import sum_ulps
 from tests.support.layers import Layer
 
 
+def axes_of(case, src, kernel, transposed=False):
+    """The reference's view of a case's window, along each spatial dim."""
+    values = kernel, case.strides, case.dilation, case.padding
+    each = (v if isinstance(v, tuple) else (v,) * len(src[2:]) for v in values)
+    for n, taps, stride, dilation, pad in zip(src[2:], *each, strict=True):
+        before, after = pad if isinstance(pad, tuple) else (pad, pad)
+        excess = (taps - 1) * dilation + 1 - before - after
+        extent = n * stride - 1 + excess if transposed else n
+        places = (extent - excess) // stride + 1
+        yield windows.Axis(extent, places, taps, stride, dilation, before)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Pooling(Layer):
     """A window parameter is one number, or a tuple with one entry for each spatial dim."""
@@ -20,12 +32,7 @@ class Pooling(Layer):
     dilation: object = 1
 
     def axes(self, src):
-        values = self.kernel, self.strides, self.dilation, self.padding
-        each = (v if isinstance(v, tuple) else (v,) * len(src[2:]) for v in values)
-        for extent, taps, stride, dilation, pad in zip(src[2:], *each, strict=True):
-            before, after = pad if isinstance(pad, tuple) else (pad, pad)
-            places = len(range(-before, extent + after - (taps - 1) * dilation, stride))
-            yield windows.Axis(extent, places, taps, stride, dilation, before)
+        return axes_of(self, src, self.kernel)
 
     def main_dims(self, src):
         return src, (*src[:2], *(axis.places for axis in self.axes(src)))

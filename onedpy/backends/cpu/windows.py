@@ -28,10 +28,11 @@ from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import ceil_div, round_up
 from onedpy.memory.scratchpad import Scratchpad
 from onedpy.primitives.filters import Convolution
+from onedpy.primitives.geometry import along
 from onedpy.primitives.operand import Operand, Quantized
 from onedpy.primitives.problem import Elementwise
 from onedpy.primitives.taps import Sliding
-from onedpy.primitives.windows import CHANNELS, Filtering, Windows, along, preferred_layout
+from onedpy.primitives.windows import CHANNELS, Filtering, Windows, preferred_layout
 from onedpy.runtime.device import Device
 from onedpy.symbolic import largest, smallest
 
@@ -71,7 +72,7 @@ def _steps(isa: Isa, problem: Windows, scratch: Scratchpad) -> list[Step]:
     def staged(tensor: Quantized, dim: int) -> Quantized:
         if not _is_scattered(tensor.data, dim):
             return tensor
-        copy = Operand.book(scratch, tensor.data.name, along(tensor.data, dim))
+        copy = Operand.book(scratch, tensor.data.name, along(dim, tensor.desc.dims, tensor.dtype))
         before.extend(
             reorder.steps(isa, Elementwise(src=Quantized(tensor.data), dst=Quantized(copy)))
         )

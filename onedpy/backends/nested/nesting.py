@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from onedpy.execution.implementation import Decline, Implementation, Rank, Step, by_rank, schedule
+from onedpy.execution.implementation import Implementation, Step, dispatch
 from onedpy.memory.desc import MemoryDesc
 from onedpy.memory.dtypes import DataType
 from onedpy.memory.layout import RUNTIME, Tag
@@ -29,16 +29,7 @@ class Nesting(Implementation[Device, P]):
 
     def nest(self, problem: Problem, scratch: Scratchpad, name: str) -> list[Step]:
         """The steps of a nested problem. So that recordings stay native, Python comes last."""
-
-        def candidates() -> Iterator[tuple[Rank, Implementation[Any, Any]]]:
-            for kind in self.device.implementations(problem.kind):
-                if kind.is_generic or not kind.runs_in_python:
-                    with contextlib.suppress(Decline):
-                        implementation = kind(self.device, problem)
-                        schedule(implementation, problem, Scratchpad())
-                        yield implementation.rank(problem), implementation
-
-        return schedule(next(by_rank(candidates())), problem, scratch.nested(name))
+        return dispatch(self.device, problem, scratch.nested(name), avoids_python=True)
 
     def book_for_other_shapes(self, name: str, desc: MemoryDesc, scratch: Scratchpad) -> None:
         """Book a copy that this shape does without, if a smaller one might have no views."""

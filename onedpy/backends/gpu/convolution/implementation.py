@@ -71,7 +71,7 @@ class GemmConvolution(Implementation[KernelDevice, Convolution]):
     def variants(self, problem: Convolution) -> Iterable[Self]:
         matmul = self._first_piece(problem)
         if matmul.m == matrices.pixels(problem.dst.desc.dims):
-            yield from map(self.with_matmul, self.matmul(problem).variants(matmul))
+            yield from map(self.with_matmul, self._implementation(matmul).variants(matmul))
 
     def matmul(self, problem: Convolution) -> Implementation[Any, Matmul]:
         """The implementation that multiplies the first piece, or all the pixels at once."""
