@@ -188,6 +188,15 @@ def test_a_constant_row_has_nothing_left_but_beta(engine, layouts, n):
         assert (outputs["dst"] == 0.25).all()
 
 
+@pytest.mark.parametrize("layouts", ["ab:ab", "ba:ba"])
+def test_one_ulp_in_a_long_constant_row_is_all_of_its_variance(engine, layouts):
+    src = np.full((4, 70000), 18236542.0)
+    src[:, 5] += 2
+    data = {"src": src, "gamma": 1, "beta": 0}
+    for outputs in check(engine, LAYER_NORM.but(layouts=layouts), "4x70000", data=data).values():
+        np.testing.assert_allclose(outputs["dst"][:, 5], 2 / np.sqrt(4 / 70000 + 1e-5), rtol=1e-4)
+
+
 @named(norm=LAYER_NORM, softmax=SOFTMAX, mean=Reduction("f32:f32", alg="mean", runtime="a"))
 @pytest.mark.parametrize("layouts", ["ab:ab", "ba:ba"])
 def test_a_long_sum_of_few_distinct_values_does_not_drift(engine, case, layouts):

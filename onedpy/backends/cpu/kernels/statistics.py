@@ -17,7 +17,7 @@ from onedpy.primitives.operand import Quantized
 from onedpy.primitives.rows import Norm, Reduction, Softmax
 
 LINES_AHEAD = 2  # The hardware's prefetcher does not follow a block from one line to the next.
-FLAT = 16  # A row is flat if its mean is so many standard deviations from 0, or more.
+FLAT = 16  # A row is flat if its mean is more than this many standard deviations from 0.
 
 
 def norm(block: Block, problem: Norm) -> None:
@@ -141,7 +141,7 @@ def _moments(
 ) -> tuple[PerRow, PerRow]:
     """Each row's mean, and its squared deviations from that, in which a large mean cancels nothing.
 
-    The few ulps by which a sum is off would show in a flat row, so a third pass corrects its mean.
+    The few ulps by which a sum is off would show in a flat row, so two more passes correct it.
     """
     code = block.code
 
@@ -155,8 +155,8 @@ def _moments(
     def flatness(mean: Value, squared: Value) -> Value:
         return mean * mean * (count / FLAT**2) - squared
 
-    def shift(total: Value, mean: Value, squared: Value) -> Value:
-        return code.where(flatness(mean, squared) > 0, total / count, 0)
+    def shifted(mean: Value, squared: Value, total: Value) -> Value:
+        return code.where(flatness(mean, squared) > 0, mean + total / count, mean)
 
     means = block.update(block.fold(term, Monoid.sum(code)), lambda total: total / count)
     squares = block.fold(prefetching_deviation, Monoid.sum_of_squares(code))
@@ -165,9 +165,9 @@ def _moments(
         Monoid(code.max, code.constant(0, F32)),
     )
     with code.when(flattest > 0):
-        shifts = block.update(block.fold(deviation, Monoid.sum(code)), shift, means, squares)
-        block.update(means, Value.__add__, shifts)
-        block.update(squares, lambda squared, by: code.max(0, squared - by * by * count), shifts)
+        block.update(means, shifted, squares, block.fold(deviation, Monoid.sum(code)))
+        corrected = block.fold(deviation, Monoid.sum_of_squares(code))
+        block.update(squares, lambda _, new: new, corrected)
     return means, squares
 
 

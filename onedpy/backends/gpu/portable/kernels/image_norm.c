@@ -96,7 +96,6 @@ KERNEL(image_norm)
         shares[i] = of_threads[run % RUNS][share / GROUP_RUNS * COLUMNS + run / RUNS];
     }
 #endif
-    // The last block of a cluster may have an empty tile.
     const real tile_length = (real)(end - begin) * (GROUP_RUNS * RUN);
     const Summary whole = all_merged_in_group(shares, SHARES, tile_length, partial);
     if (leads_group && CLUSTER) of_tile[group] = whole;

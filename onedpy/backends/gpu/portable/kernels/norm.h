@@ -47,7 +47,9 @@ FUNCTION Summary merged(Summary a, Summary b) {
   return s;
 }
 
-// Merges a thread's `n` summaries with those of its group, which has `count` values in all.
+// Merges a thread's `n` summaries with those of its group, which has `count` values in all. That
+// is 0 for an empty tile. The sums take turns at the two halves of `partial`, so that the barrier
+// in one of them frees the other half.
 FUNCTION Summary
 all_merged_in_group(const Summary* own, int n, real count, SHARED_POINTER real* partial) {
   Summary s = {count, 0, 0};
