@@ -106,6 +106,25 @@ def test_lora_runs_and_merges_only_in_float(device, name, target, use_dora):
     assert_near(logits(dequantize_(model).merge_and_unload()), got, 1e-4)
 
 
+def test_an_adapter_that_replaces_a_layer_is_applied_or_fails_to_load(device, tmp_path):
+    peft = pytest.importorskip("peft")
+    floats = make("llama", device)
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["o_proj"])
+    adapted = peft.get_peft_model(copy.deepcopy(floats), config).eval()
+    for name, parameter in adapted.named_parameters():
+        if "modules_to_save" in name:
+            parameter.data.neg_()
+    expected, folder = logits(adapted), str(saved(adapted, tmp_path))
+    assert_near(logits(quantized(adapted)), expected, 0.03)
+
+    with pytest.raises(KeyError, match="o_proj"):
+        peft.PeftModel.from_pretrained(quantized(copy.deepcopy(floats)), folder)
+    with pytest.raises(od.InvalidArgument, match="make it before quantize_"):
+        quantized(copy.deepcopy(floats)).load_adapter(folder)
+    quantized(floats, filter=lambda name, _: "mlp" in name).load_adapter(folder)
+    assert_near(logits(floats), expected, 0.03)
+
+
 @pytest.mark.parametrize(
     ("name", "calls"),
     [("llama", [3, 2]), ("qwen2", [3, 2]), ("gemma2", [3, 2]), ("bert", [3]), ("vit", [3])],
