@@ -41,7 +41,7 @@ class GroupedLinear(PackedLayer):
         return f"experts={self._shape[0]}, {super().extra_repr()}"
 
 
-class QuantizedExperts(Graft):
+class QuantizedExperts(Graft, adapters.Refusing):
     """The fused experts of a transformers model, quantised. `quantize_` and the loaders make these.
 
     A call never waits for the device, so a CUDA graph can capture it, and the order of its sums is
@@ -62,7 +62,6 @@ class QuantizedExperts(Graft):
     _is_swiglu = False
     # The first expert that this rank holds.
     _first = 0
-    # The parameters that the float module has, and this one lacks.
     _float_weights = ("gate_up_proj", "up_proj", "down_proj")
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -81,11 +80,6 @@ class QuantizedExperts(Graft):
             experts = launcher.experts_of_rows(rows.shape[0], ends) + self._first
             rows = self._apply_post_expert_norm(rows, experts)  # type: ignore[operator]
         return routing.combine(rows, dst_rows, top_k_weights, hidden_states.dtype)  # type: ignore[no-any-return]
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if adapters.has_weights(state_dict, prefix):
-            raise od.InvalidArgument(adapters.REFUSAL)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _rows(self, x: Tensor, ends: Tensor, src_rows: Tensor) -> Any:
         """Each routed row's output."""

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 import onedpy as od
 from onedpy.torch import adapters, floats, overlays, state
-from onedpy.torch.experts import QuantizedExperts
 from onedpy.torch.layer import PackedLayer
 from onedpy.torch.linear import QuantizedLinear
 from onedpy.torch.pretrained import adapt_saving, is_pretrained, ties_of_parameters
@@ -104,7 +103,7 @@ def adapt_owners(model: nn.Module) -> None:
             ties = ties_of_parameters(module, float_value(module, "_tied_weights_keys"))
             _override(module, "_tied_weights_keys", ties)
             vars(module).pop("load_adapter", None)
-            if any(isinstance(member, QuantizedExperts) for member in module.modules()):
+            if _holds_layers(module):
                 vars(module)["load_adapter"] = adapters.CheckedLoad(module)
             adapt_saving(module, is_quantised=_holds_layers(module))
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import onedpy as od
+from onedpy.torch.adapters import Refusing
 from onedpy.torch.floats import is_transposed
 from onedpy.torch.packed import Packing, format_of
 from onedpy.torch.rounding import dequantize
@@ -51,7 +52,7 @@ def refuse_write() -> NoReturn:
     )
 
 
-class Holder(nn.Module):
+class Holder(Refusing):
     """The base of the modules whose `.weight` is that of a quantised layer."""
 
     def _weight_layer(self) -> QuantizedLinear:

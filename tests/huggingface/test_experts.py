@@ -160,9 +160,9 @@ def test_an_adapter_on_the_experts_is_applied_or_refused(device, tmp_path):
 
     model = pickle.loads(pickle.dumps(quantized(copy.deepcopy(floats))))
     before = logits(model)
-    with pytest.raises(od.InvalidArgument, match="adapter cannot change quantised experts"):
+    with pytest.raises(od.InvalidArgument, match=r"cannot change the quantised \S+experts"):
         peft.PeftModel.from_pretrained(copy.deepcopy(model), folder)
-    with pytest.raises(od.InvalidArgument, match="adapter cannot change quantised experts"):
+    with pytest.raises(od.InvalidArgument, match=r"cannot change the quantised \S+experts"):
         model.load_adapter(folder)
     assert logits(model).equal(before)
     quantized(floats, filter=lambda name, _: "self_attn" in name).load_adapter(folder)

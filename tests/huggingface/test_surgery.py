@@ -106,23 +106,35 @@ def test_lora_runs_and_merges_only_in_float(device, name, target, use_dora):
     assert_near(logits(dequantize_(model).merge_and_unload()), got, 1e-4)
 
 
-def test_an_adapter_that_replaces_a_layer_is_applied_or_fails_to_load(device, tmp_path):
+@pytest.mark.filterwarnings("ignore:.*target_parameters")
+@pytest.mark.parametrize("how", ["modules_to_save", "target_parameters", "ln_tuning"])
+def test_an_adapter_that_needs_a_float_weight_is_applied_or_refused(device, how, tmp_path):
     peft = pytest.importorskip("peft")
+    config = {
+        "modules_to_save": peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["o_proj"]),
+        "target_parameters": peft.LoraConfig(
+            target_modules=["q_proj"], target_parameters=["o_proj.weight"]
+        ),
+        "ln_tuning": peft.LNTuningConfig(target_modules=["o_proj"]),
+    }[how]
     floats = make("llama", device)
-    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["o_proj"])
     adapted = peft.get_peft_model(copy.deepcopy(floats), config).eval()
-    for name, parameter in adapted.named_parameters():
-        if "modules_to_save" in name:
-            parameter.data.neg_()
+    for parameter in adapted.parameters():
+        parameter.data += torch.randn_like(parameter) / 10 * parameter.requires_grad
     expected, folder = logits(adapted), str(saved(adapted, tmp_path))
     assert_near(logits(quantized(adapted)), expected, 0.03)
 
-    with pytest.raises(KeyError, match="o_proj"):
-        peft.PeftModel.from_pretrained(quantized(copy.deepcopy(floats)), folder)
-    with pytest.raises(od.InvalidArgument, match="make it before quantize_"):
-        quantized(copy.deepcopy(floats)).load_adapter(folder)
-    quantized(floats, filter=lambda name, _: "mlp" in name).load_adapter(folder)
-    assert_near(logits(floats), expected, 0.03)
+    model = quantized(copy.deepcopy(floats))
+    before = logits(model)
+    with pytest.raises(
+        KeyError if how == "modules_to_save" else od.InvalidArgument, match="o_proj"
+    ):
+        peft.PeftModel.from_pretrained(copy.deepcopy(model), folder)
+    with pytest.raises(od.InvalidArgument, match=r"cannot change the quantised \S+o_proj: add it"):
+        model.load_adapter(folder)
+    assert logits(model).equal(before)
+    quantized(floats, filter=lambda name, _: "mlp" in name)
+    assert_near(logits(peft.PeftModel.from_pretrained(floats, folder)), expected, 0.03)
 
 
 @pytest.mark.parametrize(
