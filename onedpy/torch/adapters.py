@@ -1,84 +1,173 @@
-"""peft's adapters that change or replace a weight, where most add to a layer's output.
+"""Makes peft treat a quantised layer as the float one that it replaced, or refuse the adapter.
 
-They need the float parameter. peft skips one that it cannot find, and the model runs without it.
+Left alone, peft skips a float parameter that it cannot find, takes a transposed layer for an
+nn.Linear, and leaves half of an adapter behind when it fails. It has no hooks for other libraries'
+layers, so two of its methods are wrapped. Both are unchanged for float layers.
 """
 
 from __future__ import annotations
 
+import copy
+import functools
 import re
-import weakref
-from typing import Any, NoReturn
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from torch import nn
 
 import onedpy as od
-from onedpy.torch.state import is_marker
+from onedpy.torch import floats, weight
+from onedpy.torch.experts import QuantizedExperts
+from onedpy.torch.layer import PackedLayer
 
 _COPY = re.compile(r"\.(?:modules_to_save|ln_tuning_layers)\.([^.]+)")
 """The part of a name that marks an adapter's own copy of a module. The group is the adapter."""
+_WRAPPING = re.compile(r"\.(?:base_layer|original_module)\b")
 
 
 def wrapped(model: nn.Module) -> dict[str, str]:
-    """Why each module whose weight has such an adapter must stay in float, by its name."""
-    return {
-        f"{name}.base_layer": "an adapter changes its weight"
-        for name, module in model.named_modules()
-        if hasattr(module, "adapter_layer_names") and hasattr(module, "parameter_name")
-    }
-
-
-class Refusing(nn.Module):
-    """The base of the quantised modules, which refuse such an adapter's state dict."""
-
-    # The parameters that the float module has, and this one lacks.
-    _float_weights: tuple[str, ...] = ("weight",)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        own = {k.removeprefix(prefix): t for k, t in state_dict.items() if k.startswith(prefix)}
-        has_floats = any(key in own and not is_marker(own[key]) for key in self._float_weights)
-        has_lora = any("lora_" in key and not hasattr(self, key.split(".")[0]) for key in own)
-        if has_lora or (has_floats and _COPY.search(prefix)):
-            _refuse(prefix.rstrip(".") or "layer")
-        super()._load_from_state_dict(state_dict, prefix, *rest)
-
-
-class CheckedLoad:
-    """transformers' `load_adapter`, which bypasses `load_state_dict`, with the same refusal."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = weakref.ref(model)  # A cycle would keep a deleted model's memory.
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CheckedLoad, (self._model(),)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model: Any = self._model()
-        before = set(getattr(model, "peft_config", ()))
-        try:
-            return type(model).load_adapter(model, *args, **kwargs)
-        finally:  # A load that fails on a quantised layer leaves half of the adapter behind.
-            for adapter in set(getattr(model, "peft_config", ())) - before:
-                if name := _changed_by(model, adapter):
-                    model.delete_adapter(adapter)
-                    _refuse(name)
-
-
-def _changed_by(model: Any, adapter: str) -> str | None:
-    """The name of a quantised module whose weight the adapter would change or replace."""
-    targets = tuple(
-        f".{key}" for key in getattr(model.peft_config[adapter], "target_parameters", None) or ()
-    )
+    """Why each module whose weight an adapter changes or replaces stays in float, by its name."""
+    reasons = {}
     for name, module in model.named_modules():
-        if isinstance(module, Refusing) and (
-            adapter in _COPY.findall(name)
-            or any(f".{name}.{key}".endswith(targets) for key in module._float_weights)
-        ):
-            return str(name)
-    return None
+        if _is_wrapper(module) and hasattr(module, "parameter_name"):
+            reasons[f"{name}.base_layer"] = "an adapter changes its weight"
+        if "original_module" in name.split("."):
+            reasons[name] = "an adapter replaces it"
+    return reasons
 
 
-def _refuse(name: str) -> NoReturn:
-    raise od.InvalidArgument(
-        f"an adapter cannot change the quantised {_COPY.sub('', name)}: "
-        "add it first, or leave that out by a filter"
-    )
+def keep_merged(module: Any) -> None:
+    """Have a wrapper refuse to unmerge for as long as its layer is quantised."""
+    if _is_wrapper(module) and vars(module).get("merged_adapters"):
+        kind = _Merged if isinstance(module.get_base_layer(), weight.Holder) else list
+        module.merged_adapters = kind(module.merged_adapters)
+
+
+class _Merged(list[str]):
+    """peft pops an adapter before it writes the weight, so a refused write would apply it twice."""
+
+    def pop(self, *_: Any) -> str:
+        weight.refuse_write()
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    return hasattr(module, "adapter_layer_names")
+
+
+def _inject(inject: Callable[..., None], tuner: Any, model: nn.Module, adapter_name: str) -> None:
+    """Adds an adapter's layers to the model, all of them or none."""
+    config, undo = tuner.peft_config[adapter_name], _snapshot(model)
+    try:
+        with ExitStack() as stack:
+            for module in list(model.modules()):
+                if isinstance(module, QuantizedExperts):
+                    stack.enter_context(_without_members(module))
+                elif isinstance(module, PackedLayer) and _is_transposed(module):
+                    stack.enter_context(_as_float_class(module))
+            try:
+                inject()
+            except ValueError:  # peft finds no target if all of them are quantised.
+                _check(model, adapter_name, config)
+                raise
+        _check(model, adapter_name, config)
+    except Exception:
+        undo()
+        del tuner.peft_config[adapter_name]
+        raise
+
+
+def _check(model: nn.Module, adapter_name: str, config: Any) -> None:
+    targets = tuple(f".{key}" for key in getattr(config, "target_parameters", None) or ())
+    for path, module in model.named_modules(remove_duplicate=False):
+        name = _WRAPPING.sub("", _COPY.sub("", path))
+        for key in getattr(type(module), "_float_weights", ()):
+            if f".{name}.{key}".endswith(targets) or adapter_name in _COPY.findall(path):
+                raise od.InvalidArgument(
+                    f"an adapter cannot change the quantised {name}: add the adapter before "
+                    "quantize_(), or keep the layer in float with a filter"
+                )
+
+
+@contextmanager
+def _without_members(experts: nn.Module) -> Iterator[None]:
+    """Hides the layers that float experts lack, so that "gate" names the router alone."""
+    members, experts._modules = experts._modules, {}
+    try:
+        yield
+    finally:
+        experts._modules = members
+
+
+def _is_transposed(layer: nn.Module) -> bool:
+    return floats.is_transposed(getattr(layer, "_float_class", nn.Linear))
+
+
+@contextmanager
+def _as_float_class(layer: Any) -> Iterator[None]:
+    """Makes a layer an instance of its float class, and not of nn.Linear. It cannot run so."""
+    ours, layer.__class__ = type(layer), _stand_in_class(layer._float_class)
+    try:
+        yield
+    finally:
+        layer.__class__ = ours
+
+
+@functools.cache
+def _stand_in_class(kind: type) -> type:
+    bases = PackedLayer, weight.Holder, kind
+    return type(kind.__name__, bases, {"_weight_layer": lambda layer: layer})
+
+
+def _snapshot(model: nn.Module) -> Callable[[], None]:
+    """A function that gives the model back its present members and attributes, but not values."""
+    tables: list[Any] = [vars(module) for module in model.modules()]
+    tables += [v for table in tables for v in table.values() if isinstance(v, dict | set)]
+    saved = [(table, copy.copy(table)) for table in tables]
+    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+
+    def undo() -> None:
+        for table, contents in saved:
+            table.clear()
+            table.update(contents)
+        for parameter, requires_grad in flags:
+            parameter.requires_grad = requires_grad
+
+    return undo
+
+
+@functools.cache
+def _wrap(tuner_class: Any, layer_class: Any) -> None:
+    inject, get_weight = tuner_class.inject_adapter, layer_class.weight.fget
+
+    @functools.wraps(inject)
+    def inject_adapter(tuner: Any, model: Any, adapter_name: str, *args: Any, **more: Any) -> None:
+        call = functools.partial(inject, tuner, model, adapter_name, *args, **more)
+        if any(isinstance(module, PackedLayer) for module in model.modules()):
+            _inject(call, tuner, model, adapter_name)
+        else:
+            call()
+
+    def float_weight(wrapper: Any) -> Any:
+        """peft would give the stored `qweight`, and T5 casts its activations to this type."""
+        layer = wrapper.get_base_layer()
+        return layer.weight if isinstance(layer, weight.Holder) else get_weight(wrapper)
+
+    tuner_class.inject_adapter, layer_class.weight = inject_adapter, property(float_weight)
+
+
+def notice_peft() -> None:
+    """Wraps peft's methods if it has been imported. Importing it here would take seconds."""
+    tuners = sys.modules.get("peft.tuners.tuners_utils")
+    if tuners is not None:
+        _wrap(tuners.BaseTuner, tuners.BaseTunerLayer)
+
+
+def _on_registration(owner: nn.Module, name: str, member: nn.Module) -> None:
+    """peft may be imported last. Its tuner takes the model as a member just before it adapts it."""
+    if name == "model":
+        notice_peft()
+
+
+nn.modules.module.register_module_module_registration_hook(_on_registration)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import onedpy as od
-from onedpy.torch import adapters, floats, launcher, routing, siblings
+from onedpy.torch import floats, launcher, routing, siblings
 from onedpy.torch.grafts import Graft
 from onedpy.torch.layer import PackedLayer
 from onedpy.torch.schemes import SCHEMES, scheme_named
@@ -41,7 +41,7 @@ class GroupedLinear(PackedLayer):
         return f"experts={self._shape[0]}, {super().extra_repr()}"
 
 
-class QuantizedExperts(Graft, adapters.Refusing):
+class QuantizedExperts(Graft):
     """The fused experts of a transformers model, quantised. `quantize_` and the loaders make these.
 
     A call never waits for the device, so a CUDA graph can capture it, and the order of its sums is
@@ -62,6 +62,7 @@ class QuantizedExperts(Graft, adapters.Refusing):
     _is_swiglu = False
     # The first expert that this rank holds.
     _first = 0
+    # The parameters that the float module has, and this one lacks.
     _float_weights = ("gate_up_proj", "up_proj", "down_proj")
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -92,7 +92,9 @@ def replace(
 def adapt_owners(model: nn.Module) -> None:
     """Adjust the modules that now hold quantised layers, and restore those that no longer do."""
     overlays.update(model)
+    adapters.notice_peft()
     for module in model.modules():
+        adapters.keep_merged(module)
         # An encoder passes nested tensors to all of its layers if the first is a float one.
         if isinstance(module, nn.TransformerEncoder):
             _override(module, "use_nested_tensor", False)
@@ -102,9 +104,6 @@ def adapt_owners(model: nn.Module) -> None:
             # tie_weights raises for a name that is no longer a parameter's.
             ties = ties_of_parameters(module, float_value(module, "_tied_weights_keys"))
             _override(module, "_tied_weights_keys", ties)
-            vars(module).pop("load_adapter", None)
-            if _holds_layers(module):
-                vars(module)["load_adapter"] = adapters.CheckedLoad(module)
             adapt_saving(module, is_quantised=_holds_layers(module))
 
 

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import onedpy as od
-from onedpy.torch.adapters import Refusing
 from onedpy.torch.floats import is_transposed
 from onedpy.torch.packed import Packing, format_of
 from onedpy.torch.rounding import dequantize
@@ -52,8 +51,11 @@ def refuse_write() -> NoReturn:
     )
 
 
-class Holder(Refusing):
+class Holder(nn.Module):
     """The base of the modules whose `.weight` is that of a quantised layer."""
+
+    # The parameters that the float module has, and this one lacks.
+    _float_weights = ("weight",)
 
     def _weight_layer(self) -> QuantizedLinear:
         raise NotImplementedError

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import pickle
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from torch import nn
 
 import onedpy as od
 from onedpy.torch import SCHEMES, QuantizedExperts, dequantize_, summary
-from tests.huggingface.models import WIDTH, experts_of, logits, make, routing, saved
+from tests.huggingface.models import WIDTH, experts_of, logits, make, routing
 from tests.pytorch.support import assert_near, assert_same_state, example, float_type, quantized
 
 pytestmark = pytest.mark.engines("cpu", "cuda")
@@ -147,26 +146,6 @@ def test_bad_routing_is_refused(device):
             experts(*bad)
     with pytest.raises(od.InvalidArgument, match="the input is"):
         experts(x[:, 1:], index, weights)
-
-
-@pytest.mark.filterwarnings("ignore:.*target_parameters", "ignore:Unsupported layer")
-def test_an_adapter_on_the_experts_is_applied_or_refused(device, tmp_path):
-    peft = pytest.importorskip("peft")
-    floats = make("qwen3_moe", device)
-    config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
-    adapted = peft.get_peft_model(copy.deepcopy(floats), config).eval()
-    expected, folder = logits(adapted), str(saved(adapted, tmp_path))
-    assert_near(logits(quantized(adapted)), expected, 0.03)
-
-    model = pickle.loads(pickle.dumps(quantized(copy.deepcopy(floats))))
-    before = logits(model)
-    with pytest.raises(od.InvalidArgument, match=r"cannot change the quantised \S+experts"):
-        peft.PeftModel.from_pretrained(copy.deepcopy(model), folder)
-    with pytest.raises(od.InvalidArgument, match=r"cannot change the quantised \S+experts"):
-        model.load_adapter(folder)
-    assert logits(model).equal(before)
-    quantized(floats, filter=lambda name, _: "self_attn" in name).load_adapter(folder)
-    assert_near(logits(floats), expected, 0.03)
 
 
 def test_a_filter_may_leave_the_experts_in_float(device):

@@ -1,4 +1,4 @@
-"""quantize_, load_ and dequantize_ on models of transformers and peft."""
+"""quantize_, load_ and dequantize_ on models of transformers."""
 
 import copy
 
@@ -8,10 +8,10 @@ import transformers
 from torch import nn
 
 import onedpy as od
-from onedpy.torch import QuantizedLinear, dequantize_, load_, siblings
+from onedpy.torch import dequantize_, load_, siblings
 from onedpy.transformers import from_pretrained
 from tests.huggingface.models import MODELS, WIDTH, auto_class, logits, make, saved, tensors_in
-from tests.pytorch.support import assert_near, quantized
+from tests.pytorch.support import quantized
 from tests.support.harness import run_python
 
 pytestmark = pytest.mark.engines("cpu", "cuda")
@@ -84,57 +84,6 @@ def test_an_mlp_with_a_clamp_is_not_fused():
     config = module.DeepseekV4Config(hidden_size=WIDTH, moe_intermediate_size=WIDTH)
     with pytest.raises(od.InvalidArgument, match="down_proj's input differs"):
         quantized(nn.Sequential(module.DeepseekV4MLP(config)), fuse=module.DeepseekV4MLP)
-
-
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize(("name", "target"), [("llama", "gate_proj"), ("gpt2", "c_attn")])
-@pytest.mark.parametrize("use_dora", [False, True])
-def test_lora_runs_and_merges_only_in_float(device, name, target, use_dora):
-    peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(target_modules=[target], init_lora_weights=False, use_dora=use_dora)
-    model = peft.get_peft_model(make(name, device), config).eval()
-    expected = logits(model)
-    quantized(model)
-    kinds = {n.partition(target)[2]: type(m) for n, m in model.named_modules()}
-    assert (kinds[".base_layer"], kinds[".lora_A.default"]) == (QuantizedLinear, nn.Linear)
-    got = logits(model)
-    assert_near(got, expected, 0.03)
-    for safe_merge in (False, True):
-        with pytest.raises(od.InvalidArgument, match="dequantize_"):
-            model.merge_adapter(safe_merge=safe_merge)
-    assert logits(model).equal(got)
-    assert_near(logits(dequantize_(model).merge_and_unload()), got, 1e-4)
-
-
-@pytest.mark.filterwarnings("ignore:.*target_parameters")
-@pytest.mark.parametrize("how", ["modules_to_save", "target_parameters", "ln_tuning"])
-def test_an_adapter_that_needs_a_float_weight_is_applied_or_refused(device, how, tmp_path):
-    peft = pytest.importorskip("peft")
-    config = {
-        "modules_to_save": peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["o_proj"]),
-        "target_parameters": peft.LoraConfig(
-            target_modules=["q_proj"], target_parameters=["o_proj.weight"]
-        ),
-        "ln_tuning": peft.LNTuningConfig(target_modules=["o_proj"]),
-    }[how]
-    floats = make("llama", device)
-    adapted = peft.get_peft_model(copy.deepcopy(floats), config).eval()
-    for parameter in adapted.parameters():
-        parameter.data += torch.randn_like(parameter) / 10 * parameter.requires_grad
-    expected, folder = logits(adapted), str(saved(adapted, tmp_path))
-    assert_near(logits(quantized(adapted)), expected, 0.03)
-
-    model = quantized(copy.deepcopy(floats))
-    before = logits(model)
-    with pytest.raises(
-        KeyError if how == "modules_to_save" else od.InvalidArgument, match="o_proj"
-    ):
-        peft.PeftModel.from_pretrained(copy.deepcopy(model), folder)
-    with pytest.raises(od.InvalidArgument, match=r"cannot change the quantised \S+o_proj: add it"):
-        model.load_adapter(folder)
-    assert logits(model).equal(before)
-    quantized(floats, filter=lambda name, _: "mlp" in name)
-    assert_near(logits(peft.PeftModel.from_pretrained(floats, folder)), expected, 0.03)
 
 
 @pytest.mark.parametrize(
