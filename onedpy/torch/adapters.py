@@ -15,12 +15,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 import onedpy as od
 from onedpy.torch import floats, weight
 from onedpy.torch.experts import QuantizedExperts
 from onedpy.torch.layer import PackedLayer
+from onedpy.torch.pretrained import is_pretrained
 
 _COPY = re.compile(r"\.(?:modules_to_save|ln_tuning_layers)\.([^.]+)")
 """The part of a name that marks an adapter's own copy of a module. The group is the adapter."""
@@ -28,14 +30,12 @@ _WRAPPING = re.compile(r"\.(?:base_layer|original_module)\b")
 
 
 def wrapped(model: nn.Module) -> dict[str, str]:
-    """Why each module whose weight an adapter changes or replaces stays in float, by its name."""
-    reasons = {}
-    for name, module in model.named_modules():
-        if _is_wrapper(module) and hasattr(module, "parameter_name"):
-            reasons[f"{name}.base_layer"] = "an adapter changes its weight"
-        if "original_module" in name.split("."):
-            reasons[name] = "an adapter replaces it"
-    return reasons
+    """Why each module whose weight an adapter changes must stay in float, by its name."""
+    return {
+        f"{name}.base_layer": "an adapter changes its weight"
+        for name, module in model.named_modules()
+        if _is_wrapper(module) and hasattr(module, "parameter_name")
+    }
 
 
 def keep_merged(module: Any) -> None:
@@ -58,12 +58,14 @@ def _is_wrapper(module: nn.Module) -> bool:
 
 def _inject(inject: Callable[..., None], tuner: Any, model: nn.Module, adapter_name: str) -> None:
     """Adds an adapter's layers to the model, all of them or none."""
-    config, undo = tuner.peft_config[adapter_name], _snapshot(model)
+    config = tuner.peft_config[adapter_name]
+    # A named initialisation, such as PiSSA or OLoRA, may subtract from the float layers' weights.
+    undo = _snapshot(model, with_values=isinstance(getattr(config, "init_lora_weights", 0), str))
     try:
         with ExitStack() as stack:
             for module in list(model.modules()):
                 if isinstance(module, QuantizedExperts):
-                    stack.enter_context(_without_members(module))
+                    stack.enter_context(_keeping_members(module))
                 elif isinstance(module, PackedLayer) and _is_transposed(module):
                     stack.enter_context(_as_float_class(module))
             try:
@@ -91,13 +93,11 @@ def _check(model: nn.Module, adapter_name: str, config: Any) -> None:
 
 
 @contextmanager
-def _without_members(experts: nn.Module) -> Iterator[None]:
-    """Hides the layers that float experts lack, so that "gate" names the router alone."""
-    members, experts._modules = experts._modules, {}
-    try:
-        yield
-    finally:
-        experts._modules = members
+def _keeping_members(experts: nn.Module) -> Iterator[None]:
+    """Unwraps the layers that float experts lack, since an adapter's "gate" means the router."""
+    members = dict(experts._modules)
+    yield
+    experts._modules.update(members)
 
 
 def _is_transposed(layer: nn.Module) -> bool:
@@ -120,12 +120,14 @@ def _stand_in_class(kind: type) -> type:
     return type(kind.__name__, bases, {"_weight_layer": lambda layer: layer})
 
 
-def _snapshot(model: nn.Module) -> Callable[[], None]:
-    """A function that gives the model back its present members and attributes, but not values."""
+def _snapshot(model: nn.Module, *, with_values: bool) -> Callable[[], None]:
+    """A function that gives the model back its present members, attributes and configuration."""
     tables: list[Any] = [vars(module) for module in model.modules()]
+    tables += [vars(module.config) for module in model.modules() if is_pretrained(module)]
     tables += [v for table in tables for v in table.values() if isinstance(v, dict | set)]
     saved = [(table, copy.copy(table)) for table in tables]
     flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    values = [(each, each.detach().clone()) for each in model.parameters() if with_values]
 
     def undo() -> None:
         for table, contents in saved:
@@ -133,6 +135,8 @@ def _snapshot(model: nn.Module) -> Callable[[], None]:
             table.update(contents)
         for parameter, requires_grad in flags:
             parameter.requires_grad = requires_grad
+        for parameter, value in values:
+            parameter.data = value
 
     return undo
 
@@ -166,7 +170,7 @@ def notice_peft() -> None:
 
 def _on_registration(owner: nn.Module, name: str, member: nn.Module) -> None:
     """peft may be imported last. Its tuner takes the model as a member just before it adapts it."""
-    if name == "model":
+    if name == "model" and not torch.compiler.is_compiling():
         notice_peft()
 
 

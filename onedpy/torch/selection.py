@@ -129,6 +129,12 @@ def _is_router(model: nn.Module, name: str) -> bool:
 
 
 def _is_adapter(model: nn.Module, name: str) -> bool:
-    """Whether a layer is part of a peft adapter. Adapters are small, and may still be trained."""
-    path = _ancestors(model, name)
-    return any(child in getattr(owner, "adapter_layer_names", ()) for owner, child in path)
+    """Whether a layer is part of a peft adapter, or one that an adapter replaces with a copy.
+
+    Adapters are small, and may still be trained. The next adapter needs a float layer to copy.
+    """
+    return any(
+        child in (*owner.adapter_layer_names, "original_module")  # type: ignore[misc]
+        for owner, child in _ancestors(model, name)
+        if hasattr(owner, "adapter_layer_names")
+    )

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import onedpy as od
-from onedpy.torch import QuantizedLinear, dequantize_
+from onedpy.torch import QuantizedLinear, dequantize_, load_
 from tests.huggingface.models import logits, make, saved
 from tests.pytorch.support import assert_near, quantized
 from tests.support.harness import run_python
@@ -93,6 +93,47 @@ def test_a_refusal_keeps_the_earlier_adapter(device, tmp_path):
         model.load_adapter(str(second), "second")
     assert list(model.peft_config) == ["default"]
     assert logits(model).equal(before)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"init_lora_weights": "pissa"},
+        {"init_lora_weights": "olora"},
+        {"modules_to_save": ["up_proj"], "layer_replication": [[0, 1], [0, 2]]},
+    ],
+)
+def test_a_refusal_restores_the_float_layers_and_the_configuration(device, options):
+    model = quantized(make("llama", device), filter=lambda name, _: "mlp" in name)
+    before, config = logits(model), model.config.to_dict()
+    with pytest.raises(od.InvalidArgument, match="before quantize_"):
+        peft.get_peft_model(model, lora("v_proj", "down_proj", **options))
+    assert logits(model).equal(before)
+    assert model.config.to_dict() == config
+
+
+def test_layers_with_quantised_experts_are_replicated(device):
+    floats, config = make("qwen3_moe", device), lora("q_proj", layer_replication=[[0, 1], [0, 1]])
+    model = peft.get_peft_model(quantized(copy.deepcopy(floats)), copy.deepcopy(config))
+    assert_near(logits(model), logits(peft.get_peft_model(floats, config)), 0.03)
+
+
+def test_a_file_with_a_replaced_layer_quantised_opens(device):
+    floats = trained(make("llama", device), lora("q_proj", modules_to_save=["o_proj"]))
+    model = quantized(copy.deepcopy(floats), filter=lambda name, _: "original_module" in name)
+    load_(floats, model.state_dict())
+    with floats.disable_adapter(), model.disable_adapter():
+        assert logits(floats).equal(logits(model))
+
+
+def test_a_compiled_function_may_build_a_module_with_a_model():
+    class Owner(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = nn.ReLU()
+
+    relu = torch.compile(lambda x: Owner().model(x), fullgraph=True, backend="eager")
+    assert relu(torch.tensor([-1.0, 2.0])).tolist() == [0, 2]
 
 
 @pytest.mark.parametrize("use_dora", [False, True])
