@@ -83,6 +83,14 @@ def test_an_adapter_that_needs_a_float_weight_is_applied_or_refused(
     assert_near(logits(peft.PeftModel.from_pretrained(floats, folder)), expected, 0.03)
 
 
+def test_load_adapter_changes_experts_that_a_filter_left_in_float(device, tmp_path):
+    floats = make("qwen3_moe", device)
+    adapted = trained(floats, lora("q_proj", "down_proj"))
+    quantized(floats, filter=lambda name, _: "self_attn" in name)
+    floats.load_adapter(str(saved(adapted, tmp_path)))
+    assert_near(logits(floats), logits(adapted), 0.03)
+
+
 def test_a_refusal_keeps_the_earlier_adapter(device, tmp_path):
     floats = make("llama", device)
     first = saved(trained(floats, lora("q_proj")), tmp_path / "first")
