@@ -19,9 +19,11 @@ import torch
 from torch import nn
 
 import onedpy as od
-from onedpy.torch import floats, weight
+from onedpy.torch import weight
 from onedpy.torch.experts import QuantizedExperts
-from onedpy.torch.layer import PackedLayer
+from onedpy.torch.floats import is_transposed
+from onedpy.torch.layer import PackedLayer, holds_layers
+from onedpy.torch.linear import QuantizedLinear
 from onedpy.torch.pretrained import is_pretrained
 
 _COPY = re.compile(r"\.(?:modules_to_save|ln_tuning_layers)\.([^.]+)")
@@ -34,13 +36,13 @@ def wrapped(model: nn.Module) -> dict[str, str]:
     return {
         f"{name}.base_layer": "an adapter changes its weight"
         for name, module in model.named_modules()
-        if _is_wrapper(module) and hasattr(module, "parameter_name")
+        if is_wrapper(module) and hasattr(module, "parameter_name")
     }
 
 
 def keep_merged(module: Any) -> None:
     """Have a wrapper refuse to unmerge for as long as its layer is quantised."""
-    if _is_wrapper(module) and vars(module).get("merged_adapters"):
+    if is_wrapper(module) and vars(module).get("merged_adapters"):
         kind = _Merged if isinstance(module.get_base_layer(), weight.Holder) else list
         module.merged_adapters = kind(module.merged_adapters)
 
@@ -52,7 +54,8 @@ class _Merged(list[str]):
         weight.refuse_write()
 
 
-def _is_wrapper(module: nn.Module) -> bool:
+def is_wrapper(module: nn.Module) -> bool:
+    """Whether this is one of peft's modules, which hold a layer and its adapters."""
     return hasattr(module, "adapter_layer_names")
 
 
@@ -66,7 +69,7 @@ def _inject(inject: Callable[..., None], tuner: Any, model: nn.Module, adapter_n
             for module in list(model.modules()):
                 if isinstance(module, QuantizedExperts):
                     stack.enter_context(_keeping_members(module))
-                elif isinstance(module, PackedLayer) and _is_transposed(module):
+                elif isinstance(module, QuantizedLinear) and is_transposed(module._float_class):
                     stack.enter_context(_as_float_class(module))
             try:
                 inject()
@@ -98,10 +101,6 @@ def _keeping_members(experts: nn.Module) -> Iterator[None]:
     members = dict(experts._modules)
     yield
     experts._modules.update(members)
-
-
-def _is_transposed(layer: nn.Module) -> bool:
-    return floats.is_transposed(getattr(layer, "_float_class", nn.Linear))
 
 
 @contextmanager
@@ -148,7 +147,7 @@ def _wrap(tuner_class: Any, layer_class: Any) -> None:
     @functools.wraps(inject)
     def inject_adapter(tuner: Any, model: Any, adapter_name: str, *args: Any, **more: Any) -> None:
         call = functools.partial(inject, tuner, model, adapter_name, *args, **more)
-        if any(isinstance(module, PackedLayer) for module in model.modules()):
+        if holds_layers(model):
             _inject(call, tuner, model, adapter_name)
         else:
             call()

@@ -215,6 +215,11 @@ class PackedLayer(nn.Module):
             self.bias = self.get_buffer("bias").clone()
 
 
+def holds_layers(module: nn.Module) -> bool:
+    """Whether a module is, or holds, a quantised layer."""
+    return any(isinstance(layer, PackedLayer) for layer in module.modules())
+
+
 def set_accumulation(model: nn.Module, mode: str) -> None:
     """Choose how the quantised layers and experts in a model, or one layer, add their products.
 

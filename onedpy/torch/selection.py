@@ -10,7 +10,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
-from onedpy.torch import floats, kinds
+from onedpy.torch import adapters, floats, kinds
 from onedpy.torch.embedding import QuantizedEmbedding
 
 HEADS = {"lm_head", "head", "classifier", "score", "qa_outputs"}
@@ -136,5 +136,5 @@ def _is_adapter(model: nn.Module, name: str) -> bool:
     return any(
         child in (*owner.adapter_layer_names, "original_module")  # type: ignore[misc]
         for owner, child in _ancestors(model, name)
-        if hasattr(owner, "adapter_layer_names")
+        if adapters.is_wrapper(owner)
     )

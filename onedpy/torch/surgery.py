@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import onedpy as od
 from onedpy.torch import adapters, floats, overlays, state
-from onedpy.torch.layer import PackedLayer
+from onedpy.torch.layer import holds_layers
 from onedpy.torch.linear import QuantizedLinear
 from onedpy.torch.pretrained import adapt_saving, is_pretrained, ties_of_parameters
 
@@ -104,7 +104,7 @@ def adapt_owners(model: nn.Module) -> None:
             # tie_weights raises for a name that is no longer a parameter's.
             ties = ties_of_parameters(module, float_value(module, "_tied_weights_keys"))
             _override(module, "_tied_weights_keys", ties)
-            adapt_saving(module, is_quantised=_holds_layers(module))
+            adapt_saving(module, is_quantised=holds_layers(module))
 
 
 def float_value(module: nn.Module, name: str) -> Any:
@@ -112,14 +112,10 @@ def float_value(module: nn.Module, name: str) -> Any:
     return vars(module).get(f"_float_{name}", getattr(module, name, None))
 
 
-def _holds_layers(module: nn.Module) -> bool:
-    return any(isinstance(layer, PackedLayer) for layer in module.modules())
-
-
 def _override(module: nn.Module, name: str, value: object) -> None:
     """Set an attribute for as long as the module holds a quantised layer."""
     attributes, saved = vars(module), f"_float_{name}"
-    if _holds_layers(module):
+    if holds_layers(module):
         attributes[saved], attributes[name] = float_value(module, name), value
     elif saved in attributes:
         attributes[name] = attributes.pop(saved)
